@@ -70,7 +70,10 @@ def small_card(setting):
     with serving(setting, "22GiB", "--gpu-memory", "22GiB", *with_loras(setting)) as server:
         latency(server, "22GiB")
         switches(server, "22GiB")
-        setting.record("22GiB 2048", median_of([server.draw(2048)], "client"))
+        largest = server.series(1, width=2048)
+        setting.record("22GiB 2048", median_of(largest, "client"))
+        setting.record("22GiB 2048 decode", median_of(largest, "decode"))
+        setting.record("22GiB host MB", psutil.Process(server.workers()[0]["pid"]).memory_info().rss // 2**20)
         peaks(server, "22GiB")
 
 
