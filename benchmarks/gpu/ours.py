@@ -10,6 +10,7 @@ import psutil
 import pynvml
 from PIL import Image
 
+from benchmarks.fleet import own_mib
 from benchmarks.gpu.server import card, median_of, sampling, serving
 from benchmarks.gpu.setting import LORAS
 from zimage_core.costs import Costs
@@ -73,7 +74,7 @@ def small_card(setting):
         largest = server.series(1, width=2048)
         setting.record("22GiB 2048", median_of(largest, "client"))
         setting.record("22GiB 2048 decode", median_of(largest, "decode"))
-        setting.record("22GiB host MB", psutil.Process(server.workers()[0]["pid"]).memory_info().rss // 2**20)
+        host_memory(server, "22GiB host MB")
         peaks(server, "22GiB")
 
 
@@ -98,6 +99,13 @@ def peaks(server, name):
     for side in (1024, 2048):
         peak = Costs(**report["costs"]).peak_mb.at(server.setting.side(side) ** 2)
         server.setting.record(f"{name} peak MB {side}", peak)
+
+
+def host_memory(server, name):
+    """Linux counts pinned memory with the mapped files, so both figures are needed to rule out a leak."""
+    pid = server.workers()[0]["pid"]
+    server.setting.record(name, psutil.Process(pid).memory_info().rss // 2**20)
+    server.setting.record(f"{name}, neither pinned nor mapped", round(own_mib(pid)))
 
 
 def png_sizes(setting, drawn):
@@ -142,7 +150,6 @@ def applied(server):
 def mixed(server):
     """Any failure ends the benchmark."""
     setting, choose = server.setting, random.Random(0)
-    worker = psutil.Process(server.workers()[0]["pid"])
     sizes = [(choose.randrange(256, 1100), choose.randrange(256, 1100)) for _ in range(30)]
 
     def request():
@@ -159,7 +166,7 @@ def mixed(server):
 
     for done in range(SETTLING_REQUESTS, 501, SETTLING_REQUESTS):
         server.together([request() for _ in range(setting.repeats(SETTLING_REQUESTS))], clients=2)
-        setting.record(f"mixed host MB after {done}", worker.memory_info().rss // 2**20)
+        host_memory(server, f"mixed host MB after {done}")
         if not setting.tiny:
             setting.record(f"mixed gpu MB after {done}", pynvml.nvmlDeviceGetMemoryInfo(card()).used // 2**20)
 

@@ -55,17 +55,21 @@ def test_norm_rotate(heads, key_heads, width):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees the first try overflow
+@pytest.mark.parametrize("tiling", ["ANY_CARD", "HOPPER"])
 @pytest.mark.parametrize("spread", [1, 40], ids=["mild scores", "scores that overflow"])
 @pytest.mark.parametrize(
     ("count", "length", "heads", "key_heads", "width", "causal"),
     [
         (256, 256, 2, 2, 128, False),
         (384, 288, 2, 2, 128, False),
+        (160, 160, 2, 2, 128, False),
+        (32, 32, 2, 2, 128, False),
         (32, 32, 3, 3, 24, False),
         (150, 150, 4, 2, 16, True),
     ],
 )
-def test_attend(count, length, heads, key_heads, width, causal, spread):
+def test_attend(count, length, heads, key_heads, width, causal, spread, tiling, monkeypatch):
+    monkeypatch.setattr(kernels.attention, "best_tiling", lambda: getattr(kernels.attention, tiling))
     qkv = random(count, heads + 2 * key_heads, width)
     qkv[length - 5 :, heads : heads + key_heads] *= spread
     assert_twins(

@@ -43,7 +43,8 @@ def swiglu(packed: Tensor, fp8: bool) -> Rows:
     count, width = len(packed), packed.shape[1] // 2
     out = Rows.empty(packed, width, fp8)
     block = triton.next_power_of_2(width) if fp8 else SWIGLU_COLUMNS
-    _swiglu[(count * triton.cdiv(width, block),)](packed, *out, width, block, num_warps=_warps(block))
+    warps = min(_warps(block), 8)  # with more, too few rows share a multiprocessor
+    _swiglu[(count * triton.cdiv(width, block),)](packed, *out, width, block, num_warps=warps)
     return out
 
 
