@@ -1,6 +1,7 @@
 """A worker's life: listen, load, warm up, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -39,8 +40,11 @@ def run(settings: WorkerSettings) -> NoReturn:
         os.environ.setdefault(name, value)
 
     def load_engine() -> Engine:
+        gc.disable()
         from zimage_worker.engine.loading import load_engine  # slow, so not before the port is open
 
+        gc.freeze()  # searching these modules for cycles would slow the start, and later stall a picture
+        gc.enable()
         return load_engine(settings)
 
     def open_library(engine: Engine) -> LoraLibrary:
