@@ -44,6 +44,19 @@ def demo_tokenizer():
     return AutoTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer")
 
 
+def autoencoder(sizes):
+    return AutoencoderKL(
+        **sizes["vae"],
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        latent_channels=16,
+        scaling_factor=0.3611,
+        shift_factor=0.1159,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+    )
+
+
 @torch.no_grad()
 def write_model(folder, sizes=TINY, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
@@ -57,16 +70,7 @@ def write_model(folder, sizes=TINY, device="cpu", dtype=torch.float32):
             cap_feat_dim=text["hidden_size"],
             axes_lens=[1536, 512, 512],
         )
-        vae = AutoencoderKL(
-            **sizes["vae"],
-            down_block_types=["DownEncoderBlock2D"] * 4,
-            up_block_types=["UpDecoderBlock2D"] * 4,
-            latent_channels=16,
-            scaling_factor=0.3611,
-            shift_factor=0.1159,
-            use_quant_conv=False,
-            use_post_quant_conv=False,
-        )
+        vae = autoencoder(sizes)
     for model in (text_encoder, transformer, vae):
         for name, weight in model.named_parameters():
             if "norm" in name or name.endswith(("pad_token", "cap_embedder.0.weight")):

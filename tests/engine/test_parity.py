@@ -82,6 +82,8 @@ def test_bands_leave_no_seams(engine, photo, monkeypatch, band_bytes):
     whole = draw(engine, **fields)
     counts, consume = [], bands.Bands.consume
     monkeypatch.setattr(bands, "BAND_BYTES", band_bytes)
-    monkeypatch.setattr(bands.Bands, "consume", lambda x, how: counts.append(len(x.bands)) or consume(x, how))
+    monkeypatch.setattr(
+        bands.Bands, "consume", lambda x, *how: counts.append(len(x.bands)) or consume(x, *how)
+    )
     assert np.abs(draw(engine, **fields).astype(int) - whole).max() <= 1
     assert max(counts) >= 4

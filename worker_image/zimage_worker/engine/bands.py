@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from zimage_worker.engine import ops
 
 BAND_BYTES = 256 * 2**20
+# A convolution may need three bands beside those that are kept. The third comes out of the card's reserve.
+WORKING_BYTES = 2 * BAND_BYTES
 ROW_MULTIPLE = 8  # so that halving three times cuts no row in two
 
 
@@ -40,13 +42,10 @@ class Bands:
         )
 
     def followed_by(self, bands: Iterable[Tensor], bias: Tensor) -> "Bands":
-        result = Bands(deque(), bias.float(), self.has_room)
-        for band in bands:
-            result.append(band)
-        return result
+        return Bands(deque(map(self._kept, bands)), bias.float(), self.has_room)
 
     def append(self, band: Tensor) -> None:
-        self.bands.append(band if self.has_room() else band.to("cpu", non_blocking=True))
+        self.bands.append(self._kept(band))
 
     def take(self) -> Tensor:
         return self.bands.popleft().to(self.bias.device, non_blocking=True)
@@ -76,10 +75,17 @@ class Bands:
         shift = torch.addcmul(norm.bias.view_as(means), offsets, scale)
         return Activation(scale.float().flatten(), shift.float().flatten(), silu)
 
-    def consume(self, activation: Activation) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each band as it is, and activated with a row of its neighbours (or of zeros) above and below."""
+    def consume(
+        self, activation: Activation, skip: Callable[[Tensor], None] | None = None
+    ) -> Iterator[Tensor]:
+        """Each band activated, with a row of its neighbours (or of zeros) above and below.
+
+        `skip` is given each as it was. Read these with `map`: a loop's variable would hold one too long.
+        """
         above = None
-        while self.bands:
+
+        def padded_next() -> Tensor:
+            nonlocal above
             band = self.take()
             below = self.bands[0][:1].to(band.device, non_blocking=True) if self.bands else None
             padded = band.new_empty(len(band) + 2, *band.shape[1:])
@@ -89,4 +95,12 @@ class Bands:
                 else:
                     ops.scale_shift(rows, *activation, out)
             above = band[-1:].clone() if self.bands else None
-            yield band, padded
+            if skip:
+                skip(band)
+            return padded
+
+        while self.bands:
+            yield padded_next()
+
+    def _kept(self, band: Tensor) -> Tensor:
+        return band if self.has_room() else band.to("cpu", non_blocking=True)

@@ -13,7 +13,7 @@ import torch
 
 from zimage_core.errors import CannotStart
 from zimage_core.report import RESERVE_MB
-from zimage_worker.engine.bands import BAND_BYTES
+from zimage_worker.engine.bands import WORKING_BYTES
 from zimage_worker.protocols import Memory
 from zimage_worker.settings import WorkerSettings
 
@@ -129,8 +129,7 @@ class Gpu:
     @contextmanager
     def working(self) -> Iterator[Peak]:
         peak, before = Peak(), torch.cuda.memory_allocated()
-        # The next convolution needs about a band and a half beside the bands that are kept.
-        self._band_ceiling = before + (self.memory().free_mb - RESERVE_MB) * MB - 1.5 * BAND_BYTES
+        self._band_ceiling = before + (self.memory().free_mb - RESERVE_MB) * MB - WORKING_BYTES
         torch.cuda.reset_peak_memory_stats()
         yield peak
         peak.bytes = torch.cuda.max_memory_allocated() - before

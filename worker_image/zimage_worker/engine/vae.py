@@ -1,6 +1,7 @@
 """Between pixels and latents: diffusers' VAE, run channels-last and in bands."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,16 +68,17 @@ def _middle(block: Any, x: Bands) -> Bands:
 
 def _resnet(block: Any, x: Bands) -> Bands:
     shortcut = block.conv_shortcut
-    hidden = x.followed_by((), block.conv1.bias)
     skipped = x.followed_by((), x.bias if shortcut is None else _pointwise(shortcut, x.bias))
-    for band, padded in x.consume(x.normalised(block.norm1)):
-        hidden.append(_apply(F.conv2d, padded, block.conv1.weight, padding=(0, 1)))
+
+    def skip(band: Tensor) -> None:
         skipped.append(band if shortcut is None else F.linear(band, shortcut.weight.flatten(1)))
-        del band, padded  # or they would outlive the making of the next
-    sums = (
-        _apply(F.conv2d, padded, block.conv2.weight, padding=(0, 1)).add_(skipped.take())
-        for _, padded in hidden.consume(hidden.normalised(block.norm2))
-    )
+
+    def rejoin(padded: Tensor) -> Tensor:
+        branch = _apply(F.conv2d, padded, block.conv2.weight, padding=(0, 1))
+        return branch.add_(skipped.take())
+
+    hidden = _convolve(block.conv1, x, x.normalised(block.norm1), skip)
+    sums = map(rejoin, hidden.consume(hidden.normalised(block.norm2)))
     return x.followed_by(sums, skipped.bias + block.conv2.bias)
 
 
@@ -93,20 +95,23 @@ def _attend(attention: Any, x: Bands) -> Bands:
     return Bands.of(attention.to_out[0](attended).view_as(skipped).add_(skipped), x.has_room)
 
 
-def _convolve(conv: Any, x: Bands, activation: Activation) -> Bands:
-    bands = (_apply(F.conv2d, padded, conv.weight, padding=(0, 1)) for _, padded in x.consume(activation))
-    return x.followed_by(bands, conv.bias)
+def _convolve(
+    conv: Any, x: Bands, activation: Activation, skip: Callable[[Tensor], None] | None = None
+) -> Bands:
+    convolve = partial(_apply, F.conv2d, weight=conv.weight, padding=(0, 1))
+    return x.followed_by(map(convolve, x.consume(activation, skip)), conv.bias)
 
 
 def _double(kernel: Tensor, bias: Tensor, x: Bands) -> Bands:
-    parts = x.split_for(4).consume(x.unchanged())
-    bands = (_apply(F.conv_transpose2d, padded, kernel, stride=2, padding=(3, 1)) for _, padded in parts)
-    return x.followed_by(bands, bias)
+    double = partial(_apply, F.conv_transpose2d, weight=kernel, stride=2, padding=(3, 1))
+    return x.followed_by(map(double, x.split_for(4).consume(x.unchanged())), bias)
 
 
 def _halve(conv: Any, x: Bands) -> Bands:
-    parts = (F.pad(padded[1:], (0, 0, 0, 1)) for _, padded in x.consume(x.unchanged()))
-    return x.followed_by((_apply(F.conv2d, part, conv.weight, stride=2) for part in parts), conv.bias)
+    def halve(padded: Tensor) -> Tensor:
+        return _apply(F.conv2d, F.pad(padded[1:], (0, 0, 0, 1)), conv.weight, stride=2)
+
+    return x.followed_by(map(halve, x.consume(x.unchanged())), conv.bias)
 
 
 def _apply(convolution: Callable[..., Tensor], band: Tensor, weight: Tensor, **options: Any) -> Tensor:
