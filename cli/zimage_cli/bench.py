@@ -8,34 +8,41 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Annotated
 
-import typer
-
 from zimage_cli.client import DEFAULT_URL, Url, connect
 from zimage_cli.load import Body, Extremes, Sample, closed_loop, open_loop, percentile, poisson_times, timed
+from zimage_cli.options import option
 from zimage_cli.terminal import printable
 from zimage_core.errors import ZImageError
 
 
 def bench(
     url: Url = DEFAULT_URL,
-    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 50,
-    clients: Annotated[int, typer.Option(min=1, help="Closed loop: each waits for its last answer.")] = 4,
+    requests: Annotated[int, option("requests", "N", "How many to send.", min=1)] = 50,
+    clients: Annotated[
+        int, option("clients", "N", "Closed loop: each waits for its last answer.", min=1)
+    ] = 4,
     rate: Annotated[
-        float | None, typer.Option(min=0.001, help="Open loop instead: Poisson arrivals a second.")
+        float | None, option("rate", "NUMBER", "Open loop instead: Poisson arrivals a second.", min=0.001)
     ] = None,
-    size: Annotated[list[str] | None, typer.Option(help="WxH. Give several for a random mix.")] = None,
-    steps: Annotated[int | None, typer.Option(help="Left out: the server's default.")] = None,
-    lora: Annotated[list[str] | None, typer.Option(help="Each request takes one of these at random.")] = None,
-    prompt: Annotated[str, typer.Option(help="A number is added, so that no cache helps.")] = "a red circle",
+    size: Annotated[list[str] | None, option("size", "WxH", "Give several for a random mix.")] = None,
+    steps: Annotated[int | None, option("steps", "N", "Left out: the server's default.")] = None,
+    lora: Annotated[
+        list[str] | None, option("lora", "NAME[:SCALE]", "Each request takes one of these at random.")
+    ] = None,
+    prompt: Annotated[
+        str, option("prompt", "TEXT", "A number is added, so that no cache helps.")
+    ] = "a red circle",
 ) -> None:
     """Send load to a router and measure it. Exits with 1 if any request failed."""
+    from zimage_cli.cells import lora_from
+
     chance, run = random.Random(0), secrets.randbelow(10**6)
     bodies = [
         {
             "prompt": f"{prompt} {run + number}",
             "size": chance.choice(size or ["auto"]),
             "num_inference_steps": steps,
-            "lora": chance.choice(lora) if lora else None,
+            "lora": lora_from(chance.choice(lora)) if lora else None,
         }
         for number in range(requests)
     ]
@@ -54,7 +61,7 @@ async def _run(
 
     samples, extremes, console = list[Sample](), Extremes(), Console(stderr=True)
     async with connect(url) as client:
-        await client.get("/v1/workers")  # a wrong URL or key is one line, not a table of errors
+        await client.workers()  # a wrong URL or key is one line, not a table of errors
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task("Requests", total=len(bodies))
 

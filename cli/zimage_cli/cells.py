@@ -51,11 +51,11 @@ def request_from(cells: Mapping[str, Any], options: Mapping[str, Any]) -> ImageR
 
 def _value(name: str, cell: Any) -> Any:
     if name == "lora" and isinstance(cell, list):
-        return [_lora(one) if isinstance(one, str) else one for one in cell]
+        return [lora_from(one) if isinstance(one, str) else one for one in cell]
     if not isinstance(cell, str):
         return cell
     if name == "lora":
-        return [_lora(one) for one in re.split(r"[;\n]|,(?!\d)", cell) if one.strip()]
+        return [lora_from(one) for one in re.split(r"[;\n]|,(?!\d)", cell) if one.strip()]
     if name in ("prompt", "negative_prompt", "model"):
         return cell.strip()
     text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
@@ -70,7 +70,7 @@ def _value(name: str, cell: Any) -> Any:
     return re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")
 
 
-def _lora(text: str) -> dict[str, str]:
+def lora_from(text: str) -> dict[str, str]:
     """NAME or NAME:SCALE. A name may have colons of its own."""
     scaled = re.fullmatch(r"(.+?)\s*:\s*([-+]?\d*[.,]?\d+)", text.strip())
     return {"name": scaled[1], "scale": scaled[2].replace(",", ".")} if scaled else {"name": text.strip()}

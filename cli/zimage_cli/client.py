@@ -1,26 +1,23 @@
 """What the commands that call a router share: its URL, the key, and failures as one line."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from pydantic import HttpUrl
 
+from zimage_cli.options import option
 from zimage_core.errors import CannotStart, ErrorDetail, Unauthorized, Unavailable, ZImageError, error_from
 
 if TYPE_CHECKING:
     import aiohttp
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+TABLE_SECONDS = 10
 
-Url = Annotated[
-    str,
-    typer.Option(
-        "--url", envvar="ZIMAGE_URL", metavar="URL", help="The router. A key is taken from ZIMAGE_API_KEY."
-    ),
-]
+Url = Annotated[str, option("url", "URL", "The router. A key is taken from ZIMAGE_API_KEY.")]
 
 
 class Unreachable(Unavailable):
@@ -44,11 +41,18 @@ class Client:
                     raise await _failure(response)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unreachable(f"No answer from a router at {self.url}: {error or 'timed out'}") from None
+            raise Unreachable(f"No answer from a router at {self.url}: {str(error) or 'timed out'}") from None
 
     async def get(self, path: str) -> Any:
         async with self.request("GET", path) as response:
             return await response.json()
+
+    async def workers(self) -> Any:
+        """A router has this at hand, so one that takes long is stuck."""
+        try:
+            return await asyncio.wait_for(self.get("/v1/workers"), TABLE_SECONDS)
+        except TimeoutError:
+            raise Unreachable(f"No answer from a router at {self.url} in {TABLE_SECONDS} s.") from None
 
     async def post(self, path: str, body: object) -> Any:
         async with self.request("POST", path, json=body) as response:
@@ -64,6 +68,8 @@ async def connect(url: str) -> AsyncIterator[Client]:
     except ValueError:
         raise CannotStart(f"--url: {url!r} is not like {DEFAULT_URL}") from None
     key = os.environ.get("ZIMAGE_API_KEY", "").strip()
+    if not key.isprintable():
+        raise CannotStart("ZIMAGE_API_KEY must be one key, on one line.")
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else None,
         connector=aiohttp.TCPConnector(limit=0),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from zimage_cli.options import options_of, read_settings
+from zimage_cli.options import option, options_of, read_settings
 from zimage_cli.servers import require_worker_extra
 from zimage_cli.terminal import printable
 from zimage_core.errors import BadRequest
@@ -19,11 +19,9 @@ _MODEL_OPTIONS = {"model", "revision", "cache_dir"}
 @options_of(WorkerSettings, without=WorkerSettings.model_fields.keys() - _MODEL_OPTIONS)
 def compare(
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="A row of the sheet each.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", envvar="ZIMAGE_OUTPUT", help="The sheet, a PNG.")
-    ] = Path("precisions.png"),
-    seed: Annotated[int, typer.Option(envvar="ZIMAGE_SEED", min=0, max=MAX_SEED, metavar="N")] = 0,
-    steps: Annotated[int, typer.Option(envvar="ZIMAGE_STEPS", min=1, max=MAX_STEPS, metavar="N")] = 8,
+    output: Annotated[Path, option("output", "PATH", "The sheet, a PNG.", "-o")] = Path("precisions.png"),
+    seed: Annotated[int, option("seed", "N", None, min=0, max=MAX_SEED)] = 0,
+    steps: Annotated[int, option("steps", "N", None, min=1, max=MAX_STEPS)] = 8,
     **given: Any,
 ) -> None:
     """Draw prompts at each precision on this machine's GPU, and compare them with bf16."""

@@ -11,30 +11,24 @@ from typing import Annotated, Any
 import typer
 
 from zimage_cli.client import DEFAULT_URL, Url, connect
+from zimage_cli.options import option
 from zimage_cli.terminal import printable
 from zimage_core.errors import BadRequest, ZImageError
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 
 
-def _option(name: str, metavar: str, text: str, *short: str) -> Any:
-    variable = f"ZIMAGE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", *short, envvar=variable, metavar=metavar, help=text)
-
-
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="What to draw.")] = None,
-    prompts: Annotated[Path | None, _option("prompts", "FILE", "Text, CSV or JSON Lines instead.")] = None,
-    output: Annotated[
-        Path | None, _option("output", "PATH", "A file; for --prompts, a folder.", "-o")
-    ] = None,
-    lora: Annotated[list[str] | None, _option("lora", "NAME[:SCALE]", "May be given several times.")] = None,
-    size: Annotated[str | None, _option("size", "WxH", "Left out: the model's own.")] = None,
-    seed: Annotated[int | None, _option("seed", "N", "Left out: random.")] = None,
-    steps: Annotated[int | None, _option("steps", "N", "Left out: the server's default.")] = None,
-    guidance: Annotated[float | None, _option("guidance", "NUMBER", "Up to 1 is off.")] = None,
-    negative_prompt: Annotated[str | None, _option("negative-prompt", "TEXT", "Needs guidance.")] = None,
-    encoding: Annotated[str | None, _option("encoding", "NAME", "Of --prompts, if not Unicode.")] = None,
+    prompts: Annotated[Path | None, option("prompts", "FILE", "Text, CSV or JSON Lines instead.")] = None,
+    output: Annotated[Path | None, option("output", "PATH", "A file; for --prompts, a folder.", "-o")] = None,
+    lora: Annotated[list[str] | None, option("lora", "NAME[:SCALE]", "May be given several times.")] = None,
+    size: Annotated[str | None, option("size", "WxH", "Left out: the model's own.")] = None,
+    seed: Annotated[int | None, option("seed", "N", "Left out: random.")] = None,
+    steps: Annotated[int | None, option("steps", "N", "Left out: the server's default.")] = None,
+    guidance: Annotated[float | None, option("guidance", "NUMBER", "Up to 1 is off.")] = None,
+    negative_prompt: Annotated[str | None, option("negative-prompt", "TEXT", "Needs guidance.")] = None,
+    encoding: Annotated[str | None, option("encoding", "NAME", "Of --prompts, if not Unicode.")] = None,
     url: Url = DEFAULT_URL,
 ) -> None:
     """Draw a prompt, or a file of prompts. Run again, a file goes on where it stopped."""

@@ -4,9 +4,7 @@ import asyncio
 import sys
 from typing import Annotated, Any
 
-import typer
-
-from zimage_cli.options import options_of, read_settings
+from zimage_cli.options import option, options_of, read_settings
 from zimage_core.logs import configure_logs
 from zimage_operator.settings import OperatorSettings
 
@@ -22,7 +20,7 @@ def operator(**given: Any) -> None:
 
 
 def crd(
-    apply: Annotated[bool, typer.Option("--apply", help="Install or upgrade it instead.")] = False,
+    apply: Annotated[bool, option("apply", None, "Install or upgrade it instead.")] = False,
 ) -> None:
     """Print the ZImageCluster's CustomResourceDefinition."""
     if apply:

@@ -40,7 +40,7 @@ class Extremes:
     async def watch(self, client: Client) -> None:
         while True:
             with suppress(ZImageError):  # the requests themselves will show it
-                table = await client.get("/v1/workers")
+                table = await client.workers()
                 self.router_queue = max(self.router_queue, table["waiting"])
                 for worker in table["data"]:
                     self.worker_queue = max(self.worker_queue, worker["queue_depth"])

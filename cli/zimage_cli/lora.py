@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from zimage_cli.client import DEFAULT_URL, Url
-from zimage_cli.options import Command, options_of, read_settings
+from zimage_cli.options import Command, option, options_of, read_settings
 from zimage_core.settings import ServerSettings
 
 app = typer.Typer(help="List, upload, delete and check LoRAs.", no_args_is_help=True, rich_markup_mode=None)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, as GET /v1/loras does.")]
+AsJson = Annotated[bool, option("json", None, "Print JSON, as GET /v1/loras does.")]
 
 
 def _options(*names: str) -> Callable[[Command], Command]:
@@ -35,9 +35,7 @@ def push(
     files: Annotated[list[Path], typer.Argument(metavar="FILE", exists=True, dir_okay=False)],
     name: Annotated[
         str,
-        typer.Option(
-            "--name", metavar="NAME", help="Another name than the file's. Ending in /, a folder for them all."
-        ),
+        option("name", "NAME", "Another name than the file's. Ending in /, a folder for them all."),
     ] = "",
     **given: Any,
 ) -> None:
@@ -62,12 +60,10 @@ def check(
     places: Annotated[list[str], typer.Argument(metavar="FILE|DIR|S3_URI")],
     model: Annotated[
         str | None,
-        typer.Option(
-            "--model", envvar="ZIMAGE_MODEL", metavar="DIR|demo", help="The model that they must fit."
-        ),
+        option("model", "DIR|demo", "The model that they must fit."),
     ] = None,
     headers_only: Annotated[
-        bool, typer.Option("--headers-only", help="Be quick: look for no NaN, and verify no hash.")
+        bool, option("headers-only", None, "Be quick: look for no NaN, and verify no hash.")
     ] = False,
     as_json: AsJson = False,
     **given: Any,

@@ -33,6 +33,12 @@ def options_of(*kinds: type[Settings], without: Collection[str] = ()) -> Callabl
     return decorate
 
 
+def option(name: str, metavar: str | None, text: str | None, *short: str, **more: Any) -> Any:
+    """A flag and its variable."""
+    variable = f"ZIMAGE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", *short, envvar=variable, metavar=metavar, help=text, **more)
+
+
 def read_settings(kind: type[AnySettings], given: Mapping[str, Any]) -> AnySettings:
     """Options first, then the environment, then the defaults."""
     try:
@@ -45,16 +51,11 @@ def read_settings(kind: type[AnySettings], given: Mapping[str, Any]) -> AnySetti
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
-    option = typer.Option(
-        f"--{name.replace('_', '-')}",
-        envvar=f"ZIMAGE_{name.upper()}",
-        help=field.description,
-        metavar=_metavar(field.annotation),
-        show_default=_shown_default(field),
-    )
+    metavar, default = _metavar(field.annotation), _shown_default(field)
+    flag = option(name.replace("_", "-"), metavar, field.description, show_default=default)
     kind = bool | None if field.annotation is bool else str | None
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, flag]
     )
 
 

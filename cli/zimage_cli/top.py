@@ -3,9 +3,8 @@
 import asyncio
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from zimage_cli.client import DEFAULT_URL, Url, connect
+from zimage_cli.options import option
 from zimage_cli.terminal import printable
 from zimage_core.errors import Unavailable
 
@@ -19,7 +18,7 @@ _FIGURES = ("MFC", "Used GB", "Queue", "Work", "Latency", "Age")
 
 def top(
     url: Url = DEFAULT_URL,
-    once: Annotated[bool, typer.Option("--once", help="Print one table, as happens in a pipe.")] = False,
+    once: Annotated[bool, option("once", None, "Print one table, as happens in a pipe.")] = False,
 ) -> None:
     """Show the workers, live."""
     asyncio.run(_show(url, once))
@@ -31,14 +30,14 @@ async def _show(url: str, once: bool) -> None:
 
     console = Console(markup=False, emoji=False, highlight=False)
     async with connect(url) as client:
-        table = _table(await client.get("/v1/workers"))
+        table = _table(await client.workers())
         if once or not console.is_terminal:
             return console.print(table)
         with Live(table, console=console, auto_refresh=False) as live:
             while True:
                 await asyncio.sleep(REFRESH_SECONDS)
                 try:
-                    table = _table(await client.get("/v1/workers"))
+                    table = _table(await client.workers())
                 except Unavailable as error:  # a router that restarts will be back
                     table.caption = printable(error.message)
                 live.update(table, refresh=True)

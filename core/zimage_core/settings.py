@@ -1,13 +1,16 @@
 """What routers and workers are both told. Each field is a flag and a `ZIMAGE_<NAME>` variable."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from zimage_core.logs import LogFormat
 
 AddressingStyle = Literal["auto", "path", "virtual"]
+# Also as Kubernetes writes it: 22Gi.
+Size = Annotated[ByteSize, BeforeValidator(lambda size: re.sub(r"(?<=[KMGT])i$", "iB", str(size)))]
 
 
 class Settings(BaseSettings):
@@ -23,7 +26,7 @@ class ServerSettings(Settings):
     worker_token: SecretStr | None = Field(None, description="What a router shows to a worker.")
     loras: str | None = Field(None, description="Where the LoRAs are: a folder or s3://BUCKET/PREFIX.")
     lora_poll_seconds: float = Field(10, gt=0, description="How often a bucket of LoRAs is listed.")
-    lora_max_size: ByteSize = Field(ByteSize(4 * 2**30), description="A larger LoRA file is refused.")
+    lora_max_size: Size = Field(ByteSize(4 * 2**30), description="A larger LoRA file is refused.")
     s3_addressing: AddressingStyle = Field(
         "auto", description="Whether the bucket is in the host or the path."
     )

@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 
+from tests.lora_files import write_lora
 from tests.processes import ZIMAGE, free_port, wait_for
 from tests.router.rig import generate, get
 
@@ -87,3 +90,29 @@ def test_no_router_is_one_line():
     run = zimage("bench", "--url", f"http://127.0.0.1:{free_port()}")
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "No answer from a router" in run.stderr
+
+
+def test_a_frozen_router_is_one_line(rig):
+    router = rig.router([])
+    router.process.send_signal(signal.SIGSTOP)
+    run = zimage("top", "--url", router.url)
+    assert (run.returncode, run.stderr) == (1, f"zimage: No answer from a router at {router.url} in 10 s.\n")
+
+
+def test_two_keys_in_the_variable_are_one_line(router):
+    run = zimage("top", "--url", router.url, ZIMAGE_API_KEY="one\ntwo\n")
+    assert (run.returncode, run.stderr) == (1, "zimage: ZIMAGE_API_KEY must be one key, on one line.\n")
+
+
+def test_bench_reads_variables_and_names_loras_as_generate_does(rig):
+    write_lora(rig.folder / "neon.safetensors", rank=1)
+    router = rig.router(rig.workers(1, loras=rig.folder, cache_dir=rig.folder / ".node"), loras=rig.folder)
+    run = zimage("bench", "--lora", "neon:0.5", ZIMAGE_URL=router.url, ZIMAGE_REQUESTS="2")
+    assert "2 of 2 served" in run.stdout
+    assert [scale for _, scale in get(router, "/v1/workers").json["data"][0]["loras"]["applied"]] == [0.5]
+
+
+def test_workers_on_one_host_have_names_of_their_own(rig):
+    workers = rig.workers(2, ZIMAGE_WORKER_ID="")
+    names = {row["id"] for row in get(rig.router(workers), "/v1/workers").json["data"]}
+    assert names == {f"{socket.gethostname()}:{worker.settings['port']}" for worker in workers}

@@ -4,9 +4,9 @@ import socket
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, field_validator
 
-from zimage_core.settings import ServerSettings
+from zimage_core.settings import ServerSettings, Size
 
 PUBLISHED_MODEL = "Tongyi-MAI/Z-Image-Turbo"
 DEMO_MODEL = "demo"
@@ -17,7 +17,10 @@ Precision = Literal["bf16", "fp8", "fp8-fast"]
 
 class WorkerSettings(ServerSettings):
     port: int = Field(8001, ge=0, le=65535, description="The port to listen on.")
-    worker_id: str = Field(default_factory=socket.gethostname, description="The worker's name in reports.")
+    worker_id: str = Field(
+        default_factory=lambda given: f"{socket.gethostname()}:{given.get('port')}",
+        description="The worker's name in reports. Left out: HOSTNAME:PORT.",
+    )
     model: str | None = Field(
         None,
         description=f"A hub ID, a folder, s3://BUCKET/PREFIX or `demo`. Left out: {PUBLISHED_MODEL}, "
@@ -29,16 +32,23 @@ class WorkerSettings(ServerSettings):
     vae_precision: Literal["float32", "bfloat16"] | None = Field(
         None, description="Left out: float32, except under fp8-fast."
     )
-    gpu_memory: ByteSize | None = Field(None, description="Use no more of the card than this, such as 22GiB.")
+    gpu_memory: Size | None = Field(None, description="Use no more of the card than this, such as 22GiB.")
     cache_dir: Path = Field(
         Path("~/.cache/zimage").expanduser(), description="Holds models, LoRAs and compiled code."
     )
     compile_cache_dir: Path | None = Field(None, description="Keep compiled code here instead.")
-    lora_rate_limit: ByteSize = Field(
+    lora_rate_limit: Size = Field(
         ByteSize(10_000_000), description="Bytes a second, per node, for syncing LoRAs in the background."
     )
-    lora_cache_size: ByteSize = Field(ByteSize(100 * 2**30), description="Disk for LoRAs, per node.")
-    lora_memory_size: ByteSize = Field(ByteSize(4 * 2**30), description="Host memory for LoRAs, per worker.")
+    lora_cache_size: Size = Field(ByteSize(100 * 2**30), description="Disk for LoRAs, per node.")
+    lora_memory_size: Size = Field(ByteSize(4 * 2**30), description="Host memory for LoRAs, per worker.")
     stall_seconds: float = Field(
         120, gt=0, description="Exit when a GPU finishes no step for this long (a CPU gets ten times that)."
     )
+
+    @field_validator("gpu_memory")
+    @classmethod
+    def _check_unit(cls, size: ByteSize | None) -> ByteSize | None:
+        if size is not None and size < 2**30:
+            raise ValueError(f"{size.human_readable()} holds no model. Give the unit, as in 22GiB.")
+        return size

@@ -150,7 +150,7 @@ def open_device(settings: WorkerSettings) -> Cpu | Gpu:
     )
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         if settings.precision != "bf16":
-            raise CannotStart(f"--precision {settings.precision} needs a GPU with FP8, and this is a CPU.")
+            raise CannotStart(f"The precision {settings.precision} needs a GPU with FP8, and this is a CPU.")
         return Cpu()
     try:
         torch.cuda.init()
@@ -161,6 +161,6 @@ def open_device(settings: WorkerSettings) -> Cpu | Gpu:
         raise CannotStart(f"The {gpu.name} has no bfloat16: use Ampere or later.")
     if gpu.capability < FP8_CAPABILITY and settings.precision != "bf16":
         raise CannotStart(
-            f"--precision {settings.precision} needs Ada or Hopper or later, not the {gpu.name}."
+            f"The precision {settings.precision} needs Ada or Hopper or later, not the {gpu.name}."
         )
     return gpu
