@@ -5,6 +5,7 @@ ZImageError             500  our own fault
 ├── Unauthorized        401
 ├── NotFound            404  no such model or LoRA
 │   └── LoraChanged          the job's version of a file is gone; the router may resolve it afresh
+├── TooSlow             408  a request's body stopped coming
 ├── TooLarge            413
 ├── InvalidLora         422  a file that cannot be applied whole
 ├── Overloaded          429
@@ -66,6 +67,10 @@ class NotFound(ZImageError):
 
 class LoraChanged(NotFound):
     code = "lora_changed"
+
+
+class TooSlow(ZImageError):
+    status, type, code = 408, "invalid_request_error", "too_slow"
 
 
 class TooLarge(ZImageError):

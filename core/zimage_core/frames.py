@@ -17,6 +17,7 @@ from zimage_core.report import Report
 
 MEDIA_TYPE = "application/vnd.zimage.frames"
 HEARTBEAT_SECONDS = 1.0  # a live worker repeats `Progress` this often, so silence means that it is stuck
+BATCH_LEAD_SECONDS = 0.1  # a `batch` job joins no GPU that has more work than this
 
 _LENGTHS = struct.Struct(">II")
 
@@ -26,6 +27,8 @@ class Offer(Frozen):
     max_wait_seconds: float | None = Field(
         None, description="Refuse with more work queued than this: the router's table was out of date."
     )
+    suspect: bool = Field(False, description="It was on a worker that died. No worker takes two such jobs.")
+    batch: bool = Field(False, description="It lets other jobs pass until the GPU is nearly free.")
 
 
 class Accepted(Frozen):

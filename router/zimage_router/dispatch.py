@@ -57,6 +57,8 @@ class Dispatcher:
         others = (worker.url for worker in self._table.ready() if worker.url != url)
         others_to_ask = any(ticket.avoid.get(other) != math.inf for other in others)
         ticket.avoid[url] = time.monotonic() + ticket.setbacks.pause_after(error, others_to_ask)
+        if isinstance(error, WorkerLost):
+            ticket.order.on_trial = ticket.order.on_trial or ticket
         metrics.RETRIES.labels(error.code).inc()
         if not isinstance(error, Refused):
             log.warning("Trying again", extra={"url": url, "code": error.code, "cause": error.message})
@@ -81,13 +83,15 @@ class Dispatcher:
                 case Done():
                     timings = {"router_queue_ms": queue_ms, **frame.timings}
                     order.advanced_at = time.monotonic()
+                    if order.on_trial is ticket:
+                        order.on_trial = None
                     metrics.observe_picture(timings)
                     order.tell(Picture(ticket.index, job, file, frame.report.id, frame.lora_hashes, timings))
 
+        suspect = ticket.setbacks.workers_lost > 0
+        offer = Offer(job=job, max_wait_seconds=turn.max_wait, suspect=suspect, batch=order.is_batch)
         try:
-            last = await self._link.offer(
-                worker.url, Offer(job=job, max_wait_seconds=turn.max_wait), on_frame
-            )
+            last = await self._link.offer(worker.url, offer, on_frame)
         except BROKEN as error:
             worker.lose(error)
             # A connection that broke before any answer may have been broken by this very job.

@@ -1,5 +1,6 @@
 """What every `/v1` request passes: an ID, the key, a limit on its body, and a line in the log."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -10,13 +11,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from zimage_core import logs
-from zimage_core.errors import TooLarge, ZImageError
+from zimage_core.errors import TooLarge, TooSlow, ZImageError
 from zimage_router import metrics
 from zimage_router.failures import error_response, our_fault
 from zimage_router.keys import Keys
 
 MAX_JSON_BYTES = 2**20
 MAX_UPLOAD_BYTES = 52 * 2**20  # a picture and a mask of 25 MB each, and the fields
+BODY_SILENCE_SECONDS = 30  # or one stalled upload would hold up a drain for ever
 CLIENT_LEFT = 499
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
@@ -66,7 +68,11 @@ async def _read_body(receive: Receive, headers: Headers, limit: int) -> Receive:
     messages: list[Message] = []
     size = 0
     while not messages or messages[-1].get("more_body"):
-        messages.append(await receive())
+        try:
+            async with asyncio.timeout(BODY_SILENCE_SECONDS):
+                messages.append(await receive())
+        except TimeoutError:
+            raise TooSlow(f"No more of this request's body came in {BODY_SILENCE_SECONDS} s.") from None
         if messages[-1]["type"] == "http.disconnect":
             raise ClientDisconnect
         size += len(messages[-1].get("body", b""))

@@ -42,7 +42,7 @@ class Gauges(Collector):
             ("in_flight_images", "This router's images at workers.", len(sent)),
             ("in_flight_work_seconds", "Their GPU time.", sum(ticket.seconds for ticket in sent)),
             ("known_workers", "Workers in the table, in any state.", len(table.workers)),
-            ("ready_workers", "Workers that answer and take jobs.", len(table.ready())),
+            ("ready_workers", "Workers that answer and take jobs.", sum(w.answers for w in table.ready())),
             ("lora_source_up", "1 if the last listing worked.", self._service.catalogue.problem is None),
         ):
             yield GaugeMetricFamily(f"zimage_router_{name}", description, value)

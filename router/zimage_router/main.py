@@ -100,6 +100,7 @@ class _Server(uvicorn.Server):
 
     def _drain(self) -> None:
         log.info("Draining")
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C now ends it at once
         self.should_exit = self._admission.draining = True
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -58,6 +58,7 @@ class Order:
     tell: Callable[[Event], None]
     size_pending: bool = False  # `auto`, and on arrival no worker had said what that is
     started: bool = False
+    on_trial: "Ticket | None" = None  # it may have killed a worker, so the other images wait for it
     arrived_at: float = field(default_factory=time.monotonic)
     advanced_at: float = field(default_factory=time.monotonic)  # its arrival, or its latest picture
 

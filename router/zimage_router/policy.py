@@ -14,7 +14,6 @@ from zimage_core.report import Report
 
 TIE_SECONDS = 0.01
 SLACK_SECONDS = 0.02  # a worker may be this much later than expected and still take the job
-BATCH_LEAD_SECONDS = 0.1
 LEAD_SECONDS = 0.2
 EXTRA_LEAD_SECONDS = 1.0
 
@@ -44,7 +43,6 @@ class Candidate(NamedTuple):
     room_mb: float  # for a job, once the running one has ended
     best_room_mb: float  # the most that it is known to have had
     fetching: Set[str] = frozenset()  # LoRAs that one of our jobs is waiting for there
-    has_suspect: bool = False
 
     def needed_mb(self, pixels: int) -> float:
         return self.report.costs.peak_mb.at(pixels)
@@ -54,7 +52,7 @@ class Waiting(NamedTuple):
     job: Demand
     lead: float  # send the job this long before its worker is free
     avoid: Collection[str] = ()
-    suspect: bool = False  # it was on a worker that died
+    batch: bool = False
 
 
 class Binding(NamedTuple):
@@ -128,8 +126,8 @@ def finish_seconds(job: Demand, worker: Candidate) -> float:
 
 
 def _may_take(worker: Candidate, waiting: Waiting) -> bool:
-    if waiting.suspect and worker.has_suspect:  # or a job that kills workers could sink another twice
-        return False
+    if waiting.batch and worker.depth >= worker.report.queue_limit // 2:
+        return False  # or those that wait for downloads would leave `normal` no place
     if worker.fetching and any(lora in worker.fetching for lora, _ in waiting.job.loras):
         return False  # or jobs that wait for one download would fill every place
     return worker.url not in waiting.avoid
@@ -140,5 +138,4 @@ def _booked(worker: Candidate, waiting: Waiting) -> Candidate:
         wait=finish_seconds(waiting.job, worker),
         depth=worker.depth + 1,
         applied=waiting.job.loras,
-        has_suspect=worker.has_suspect or waiting.suspect,
     )

@@ -50,7 +50,7 @@ async def list_workers(http: Request) -> Workers:
     service, now = _service(http), time.monotonic()
     rows = [
         WorkerRow(
-            **dict(worker.report), age_seconds=round(now - worker.heard_at, 3), reachable=worker.reachable
+            **dict(worker.report), age_seconds=round(now - worker.heard_at, 3), reachable=worker.answers
         )
         for worker in service.table.workers.values()
         if worker.report

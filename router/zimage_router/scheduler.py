@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from zimage_core.frames import BATCH_LEAD_SECONDS
 from zimage_router.admission import Admission
 from zimage_router.fair_queue import FairQueue
 from zimage_router.order import Ticket, Turn
-from zimage_router.policy import BATCH_LEAD_SECONDS, Demand, Policy, Waiting, lead_seconds, plan
+from zimage_router.policy import Demand, Policy, Waiting, lead_seconds, plan
 from zimage_router.settings import RouterSettings
 from zimage_router.table import WorkerTable
 
@@ -60,7 +61,8 @@ class Scheduler:
             ticket.turn.set_result(error)
         if workers := self._table.candidates():
             self._replace_guesses()
-            tickets = list(islice(self.queue, max(MIN_LOOK_AHEAD, PAIRS_PER_TICK // len(workers))))
+            free_to_go = (ticket for ticket in self.queue if ticket.order.on_trial in (None, ticket))
+            tickets = list(islice(free_to_go, max(MIN_LOOK_AHEAD, PAIRS_PER_TICK // len(workers))))
             for binding in plan(self._waiting(tickets), workers, self._policy):
                 ticket, worker = tickets[binding.position], self._table.workers[binding.url]
                 self.queue.serve(ticket)
@@ -79,7 +81,7 @@ class Scheduler:
                 Demand.of(ticket.job),
                 lead=BATCH_LEAD_SECONDS if ticket.order.is_batch else normal_lead,
                 avoid=[url for url, until in ticket.avoid.items() if until > now],
-                suspect=ticket.setbacks.workers_lost > 0,
+                batch=ticket.order.is_batch,
             )
 
     def _replace_guesses(self) -> None:

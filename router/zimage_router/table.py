@@ -67,7 +67,10 @@ class WorkerTable:
                 report = await self._link.report(worker.url)
             except aiohttp.ClientConnectorError as error:
                 worker.lose(error)
-            except (aiohttp.ClientError, TimeoutError, ValidationError):
+            except TimeoutError:
+                if worker.heard_at == heard_at:
+                    worker.fall_silent()
+            except (aiohttp.ClientError, ValidationError):
                 pass  # its last report grows old
             else:
                 if worker.heard_at == heard_at:  # else a job has brought a newer one meanwhile

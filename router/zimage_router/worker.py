@@ -18,6 +18,7 @@ class Worker:
         self.heard_at = -math.inf
         self.busy_at = time.monotonic()
         self.reachable = False
+        self.silent = False  # its report did not come in time, yet it may still draw
         self.tickets: set[Ticket] = set()
         self.unanswered: list[Ticket] = []  # offered, and so in no report yet
         self._idle_free_mb: int | None = None
@@ -26,6 +27,10 @@ class Worker:
     @property
     def ready(self) -> bool:
         return self.reachable and self.report is not None and self.report.state == "ready"
+
+    @property
+    def answers(self) -> bool:
+        return self.reachable and not self.silent
 
     def hear(self, report: Report) -> None:
         now, was_ready = time.monotonic(), self.ready
@@ -37,7 +42,7 @@ class Worker:
             self._idle_free_mb = report.free_mb
             self._peak_reached_mb = max((peak for _, peak in report.costs.peak_mb.points), default=0)
             self._best_room_mb = max(self._best_room_mb, report.free_mb - RESERVE_MB, self._peak_reached_mb)
-        self.report, self.heard_at, self.reachable = report, now, True
+        self.report, self.heard_at, self.reachable, self.silent = report, now, True, False
         if self.ready and not was_ready:
             log.info("A worker is ready", extra={"worker": report.id, "url": self.url})
 
@@ -46,6 +51,11 @@ class Worker:
         if self.ready:
             log.warning("A worker is unreachable", extra={"url": self.url, "cause": repr(cause)})
         self.reachable = False
+
+    def fall_silent(self) -> None:
+        if self.answers:
+            log.warning("A worker does not answer", extra={"url": self.url})
+        self.silent = True
 
     def take(self, ticket: Ticket) -> None:
         ticket.worker, ticket.running = self, False
@@ -84,5 +94,4 @@ class Worker:
             room_mb=room_mb,
             best_room_mb=max(room_mb, self._best_room_mb),
             fetching=unstarted.difference(report.loras.staged),
-            has_suspect=any(ticket.setbacks.workers_lost for ticket in self.tickets),
         )

@@ -1,5 +1,6 @@
 """Keys, the workers' token, and limits on a body."""
 
+import asyncio
 import os
 import subprocess
 
@@ -8,6 +9,9 @@ import pytest
 
 from tests.processes import ZIMAGE, wait_for
 from tests.router.rig import GENERATIONS, Call, bearer, client_of, generate, get
+from zimage_router import gate
+from zimage_router.keys import Keys
+from zimage_router.settings import RouterSettings
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +116,13 @@ def test_a_body_without_an_end_is_refused_while_it_is_read(locked):
     call = Call(locked, "POST", GENERATIONS, headers={"Transfer-Encoding": "chunked", **bearer("first")})
     call.connection.send(b"%x\r\n%b\r\n" % (2**20 + 1, b" " * (2**20 + 1)))
     assert call.reply().status == 413
+
+
+async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
+    monkeypatch.setattr(gate, "BODY_SILENCE_SECONDS", 0.05)
+    received, sent = asyncio.Queue(), asyncio.Queue()
+    received.put_nowait({"type": "http.request", "body": b'{"pro', "more_body": True})
+    scope = {"type": "http", "method": "POST", "path": GENERATIONS, "headers": []}
+    await gate.Gate(None, Keys(RouterSettings()))(scope, received.get, sent.put)
+    assert sent.get_nowait()["status"] == 408
+    assert b"too_slow" in sent.get_nowait()["body"]

@@ -36,6 +36,15 @@ def test_a_worker_that_froze_while_idle_is_passed_over_until_it_thaws(rig):
     wait_for(lambda: len({image["worker"] for image in generate(router, n=2).images}) == 2)
 
 
+def test_a_frozen_worker_shows_as_such_though_no_job_has_met_it(rig):
+    (worker,) = rig.workers(1)
+    router = rig.router([worker], silence_seconds=1.5)
+    for blow, ready in ((signal.SIGSTOP, 0), (signal.SIGCONT, 1)):
+        worker.process.send_signal(blow)
+        wait_for(lambda ready=ready: router.metric("zimage_router_ready_workers") == ready)
+        assert get(router, "/v1/workers").json["data"][0]["reachable"] == bool(ready)
+
+
 def test_a_worker_that_is_cut_off_loses_its_job(rig):
     far, near = rig.workers(2)
     with Cable(far.wait_until_ready()) as cable:
@@ -80,6 +89,22 @@ def test_a_draining_router_finishes_what_is_running_and_what_is_queued(rig):
     assert router.process.wait(60) == 0
 
 
+def test_ctrl_c_ends_a_drain_at_once(rig):
+    (worker,) = rig.workers(1)
+    router = rig.router([worker])
+    call = rig.hold(router)
+    worker.process.send_signal(signal.SIGINT)
+    router.process.send_signal(signal.SIGINT)
+    wait_for(lambda: all("Draining" in server.log.read_text() for server in (worker, router)))
+    router.process.send_signal(signal.SIGSTOP)  # so that it neither frees the worker nor gives up on it
+    worker.process.send_signal(signal.SIGINT)
+    assert worker.process.wait(60) == -signal.SIGINT
+    router.process.send_signal(signal.SIGINT)
+    router.process.send_signal(signal.SIGCONT)
+    assert router.process.wait(60) == -signal.SIGINT
+    call.leave()
+
+
 def test_a_request_that_kills_workers_is_tried_twice(rig):
     router = rig.router(rig.workers(3))
     reply = generate(router, "poison")
@@ -97,6 +122,46 @@ def test_the_images_of_a_request_that_kills_workers_share_its_two_tries(rig):
     worker.start()
     assert call.reply().error["code"] == "worker_lost"
     assert len(rig.drawn("poison")) == 2
+
+
+def test_after_its_first_spread_such_a_request_kills_one_more_worker(rig):
+    router = rig.router(rig.workers(4))
+    call = rig.hold(router, "hold poison", n=2)
+    wait_for(lambda: len(rig.drawn()) == 2)
+    rig.release("hold poison")
+    assert call.reply().error["code"] == "worker_lost"
+    assert generate(router).status == 200
+    assert len(rig.drawn("hold poison")) == 3
+
+
+def test_a_request_survives_the_loss_of_all_its_workers_at_once(rig):
+    workers = rig.workers(3)
+    call = rig.hold(rig.router(workers), n=2)
+    wait_for(lambda: len(rig.drawn()) == 2)
+    busy = {name for name, _, _ in rig.drawn()}
+    for worker in workers:
+        if worker.settings["worker_id"] in busy:
+            worker.kill()
+    rig.release()
+    assert len(call.reply().images) == 2
+
+
+@pytest.mark.parametrize("routers", [1, 2])
+def test_a_job_is_not_sunk_twice_by_one_that_kills_workers(rig, routers):
+    (worker,) = rig.workers(1)
+    first, *_, last = [rig.router([worker], scrape_seconds=0.1) for _ in range(routers)] * 2
+    brief = {"size": "64x64", "num_inference_steps": 1}  # so that a worker takes both at once
+    calls = [rig.hold(first, "hold A", **brief), start(last, "hold B", **brief)]
+    wait_for(lambda: worker.report()["queue_depth"] == 2)
+    worker.kill()
+    worker.start()
+    wait_for(
+        lambda: len(rig.drawn()) == 2 and worker.metric("zimage_worker_jobs_total", outcome="worker_refused")
+    )
+    assert worker.report()["queue_depth"] == 1
+    rig.release("hold A")
+    rig.release("hold B")
+    assert [call.reply().status for call in calls] == [200, 200]
 
 
 def test_running_out_of_memory_is_retried_even_on_the_only_worker(rig):

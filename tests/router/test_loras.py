@@ -129,3 +129,23 @@ def test_many_requests_for_a_slow_lora_take_one_place_and_hold_up_nobody(rig):
     assert worker.report()["queue_depth"] == 1
     rig.flag(worker, "slow").unlink()
     assert [len(call.reply().images) for call in calls] == [10, 10]
+
+
+def test_batch_jobs_whose_downloads_end_together_delay_normal_by_one_image(rig):
+    names = "abc"
+    for seed, name in enumerate(names):
+        put(rig, name, seed)
+    worker = node(rig, "a")
+    router = rig.router([worker], loras=rig.folder / "loras", scrape_seconds=0.1)
+    rig.flag(worker, "slow").touch()
+    calls = [start(router, "hold", lora=name, priority="batch", num_inference_steps=100) for name in names]
+    wait_for(lambda: worker.report()["queue_depth"] == 3 and worker.report()["work_seconds"] == 0)
+    rig.flag(worker, "slow").unlink()
+    wait_for(lambda: len(worker.report()["loras"]["staged"]) == 3 and rig.drawn())
+    assert worker.report()["work_seconds"] < 26  # the running one's
+    eager = rig.router([worker], policy="mfc")
+    calls.append(start(eager, "normal"))
+    wait_for(lambda: worker.report()["queue_depth"] == 4)
+    rig.release()
+    assert [call.reply().status for call in calls] == [200] * 4
+    assert rig.prompts() == ["hold", "normal", "hold", "hold"]

@@ -86,9 +86,10 @@ def test_workers_that_share_a_card_run_dry_for_a_job_that_needs_all_of_it():
     assert sent([LARGE, JOB], [idle]) == {1: "idle"}  # a stranger has the memory
 
 
-def test_two_jobs_from_a_dead_worker_are_not_put_together_again():
-    suspects = [Waiting(JOB, lead=5, suspect=True)] * 2
-    assert sent(suspects, [worker("a"), worker("b", wait=3)]) == {0: "a", 1: "b"}
+def test_batch_jobs_that_wait_for_downloads_leave_half_the_places():
+    batch = Waiting(JOB, lead=0.1, batch=True)
+    assert sent([batch], [worker("a", depth=7)]) == {0: "a"}
+    assert sent([batch, JOB], [worker("a", depth=8)]) == {1: "a"}
 
 
 def test_mfc_takes_the_highest_then_the_lowest_id_and_passes_over_a_full_worker():

@@ -44,8 +44,8 @@ class Ledger:
 
     def _seconds_left(self, ticket: Ticket) -> float:
         now = time.perf_counter()
-        if ticket.left_gpu or (ticket.staged_at is None and now - ticket.admitted_at > DOWNLOAD_SECONDS):
-            return 0  # counting a job that waits for a download would turn away those that are ready
+        if ticket.left_gpu or (not ticket.in_line and now - ticket.admitted_at > DOWNLOAD_SECONDS):
+            return 0  # counting a job that waits for a download or a lull would turn away ready ones
         switch = self.costs.lora_switch_seconds if ticket.switches_loras else 0
         seconds = self.costs.seconds(ticket.job) + switch
         spent = now - ticket.started_at if ticket.started_at else 0

@@ -90,6 +90,7 @@ def serve(
         await stop.wait()
         if queue.state == "ready":
             log.info("Draining")
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C now ends it at once
             await queue.drain()
             server.should_exit = True
             await serving

@@ -11,7 +11,7 @@ import time
 from contextlib import AsyncExitStack
 
 from zimage_core.errors import NotFound, OutOfMemory, Refused, ZImageError
-from zimage_core.frames import Accepted, Done, Failed, Offer
+from zimage_core.frames import BATCH_LEAD_SECONDS, Accepted, Done, Failed, Offer
 from zimage_core.job import Job, LoraVersion
 from zimage_core.report import (
     QUEUE_LIMIT,
@@ -28,6 +28,8 @@ from zimage_worker.protocols import LoraLibrary, LoraStack, Memory, StagedLora
 from zimage_worker.runner import Runner
 from zimage_worker.ticket import Ticket
 
+LULL_POLL_SECONDS = 0.01
+
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,7 @@ class JobQueue:
         self._library: LoraLibrary | None = None
         self._ledger = Ledger()
         self._tasks: dict[Ticket, asyncio.Task[None]] = {}
+        self._batch_line = asyncio.Lock()
         self._last_loras: tuple[tuple[str, float], ...] = ()
 
     async def open(self, runner: Runner, library: LoraLibrary | None) -> None:
@@ -62,7 +65,7 @@ class JobQueue:
         await asyncio.to_thread(runner.engine.check, offer.job)
         self._runner_with_room(offer)  # others may have come meanwhile
         loras = tuple((use.version.id, use.scale) for use in offer.job.loras)
-        ticket = Ticket(offer.job, switches_loras=loras != self._last_loras)
+        ticket = Ticket(offer, switches_loras=loras != self._last_loras)
         self._last_loras = loras
         self._tasks[ticket] = asyncio.create_task(self._see_through(ticket, runner))
         ticket.send(Accepted(report=self.report()))
@@ -104,6 +107,8 @@ class JobQueue:
             raise Refused(f"The worker is {self.state}.")
         if len(self._tasks) >= QUEUE_LIMIT:
             raise Refused(f"The worker's {QUEUE_LIMIT} places are taken.")
+        if offer.suspect and any(ticket.suspect for ticket in self._tasks):
+            raise Refused("The worker has another job that may have killed one.")  # and could sink this twice
         work_seconds = self._ledger.work_seconds(self._tasks)
         if offer.max_wait_seconds is not None and work_seconds > offer.max_wait_seconds:
             raise Refused(f"The worker has {work_seconds:.2f} s of work queued.")
@@ -130,7 +135,10 @@ class JobQueue:
     ) -> tuple[bytes, tuple[str, ...], dict[str, float]]:
         async with AsyncExitStack() as held:
             loras = await self._stage(ticket.job, held)
-            ticket.staged_at = staged_at = time.perf_counter()
+            staged_at = time.perf_counter()
+            if ticket.batch:
+                await self._wait_for_lull()
+            ticket.in_line = True
             drawing = await runner.draw(ticket, loras)
         drawn_at = time.perf_counter()
         self._ledger.learn_drawing(ticket.job, drawing)
@@ -144,6 +152,12 @@ class JobQueue:
             "worker": time.perf_counter() - ticket.admitted_at,
         }
         return picture, lora_hashes, seconds
+
+    async def _wait_for_lull(self) -> None:
+        """Or downloads that end together would put many `batch` jobs ahead of the next `normal` one."""
+        async with self._batch_line:
+            while self._ledger.work_seconds(t for t in self._tasks if t.in_line) > BATCH_LEAD_SECONDS:
+                await asyncio.sleep(LULL_POLL_SECONDS)
 
     async def _stage(self, job: Job, held: AsyncExitStack) -> LoraStack:
         """All at once. Each must have ended, one way or another, before `held` may let go."""

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from zimage_core.frames import HEARTBEAT_SECONDS, Done, Failed, Frame, Preview, Progress, pack
-from zimage_core.job import Job
+from zimage_core.frames import HEARTBEAT_SECONDS, Done, Failed, Frame, Offer, Preview, Progress, pack
 from zimage_worker.encoding import encode
 from zimage_worker.protocols import Pixels
 
@@ -15,11 +14,11 @@ class Abandoned(Exception):
 
 
 class Ticket:
-    def __init__(self, job: Job, switches_loras: bool) -> None:
-        self.job = job
+    def __init__(self, offer: Offer, switches_loras: bool) -> None:
+        self.job, self.suspect, self.batch = offer.job, offer.suspect, offer.batch
         self.switches_loras = switches_loras
         self.admitted_at = time.perf_counter()
-        self.staged_at: float | None = None
+        self.in_line = False  # for the GPU
         self.started_at: float | None = None
         self.left_gpu = False
         self.abandoned = False
