@@ -124,26 +124,22 @@ def test_the_images_of_a_request_that_kills_workers_share_its_two_tries(rig):
     assert len(rig.drawn("poison")) == 2
 
 
-def test_after_its_first_spread_such_a_request_kills_one_more_worker(rig):
-    router = rig.router(rig.workers(4))
-    call = rig.hold(router, "hold poison", n=2)
+@pytest.mark.parametrize("guilty", [True, False])
+def test_a_request_that_loses_two_workers_at_once_tries_one_image_first(rig, guilty):
+    workers = {worker.settings["worker_id"]: worker for worker in rig.workers(4)}
+    router = rig.router(workers.values())
+    call = rig.hold(router, n=2)
     wait_for(lambda: len(rig.drawn()) == 2)
-    rig.release("hold poison")
-    assert call.reply().error["code"] == "worker_lost"
-    assert generate(router).status == 200
-    assert len(rig.drawn("hold poison")) == 3
-
-
-def test_a_request_survives_the_loss_of_all_its_workers_at_once(rig):
-    workers = rig.workers(3)
-    call = rig.hold(rig.router(workers), n=2)
-    wait_for(lambda: len(rig.drawn()) == 2)
-    busy = {name for name, _, _ in rig.drawn()}
-    for worker in workers:
-        if worker.settings["worker_id"] in busy:
-            worker.kill()
-    rig.release()
-    assert len(call.reply().images) == 2
+    for name, _, _ in rig.drawn():
+        workers[name].kill()
+    wait_for(lambda: router.metric("zimage_router_retries_total", reason="worker_lost") == 2)
+    wait_for(lambda: len(rig.drawn()) >= 3)
+    assert router.metric("zimage_router_waiting_images") == 1
+    if guilty:
+        rig.holder(workers.values()).kill()
+    else:
+        rig.release()
+    assert (call.reply().status, len(rig.drawn())) == ((503, 3) if guilty else (200, 4))
 
 
 @pytest.mark.parametrize("routers", [1, 2])
