@@ -73,6 +73,7 @@ async def test_router_and_operator_outlast_the_api_server(plane, studio):
 
             change = asyncio.ensure_future(anext(urls))
             plane.api_server.kill()
+            plane.api_server.wait()  # its port is free only once it is gone
             await asyncio.to_thread(plane.start_api_server)
             assert not change.done()
             studio.kube.delete(POD, "studio-worker-a-0")
