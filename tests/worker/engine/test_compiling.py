@@ -93,7 +93,7 @@ def test_the_kernels_fit_the_card_and_use_its_tensor_cores(version, tier, capabi
     used, kernels = json.loads(subprocess.check_output(command, env=environment))
     assert version in (used, "locked")
     assert {name for name, *_ in kernels} >= (
-        MATRIX_KERNELS if tier == "portable" else {"_attend", "_multiply"}
+        MATRIX_KERNELS if tier == "portable" else {"_attend", "_multiply", "_store", "_add_norm"}
     )
     for name, shared_bytes, instructions in kernels:
         assert shared_bytes <= SHARED_KIB[capability] * 1024, name

@@ -129,30 +129,34 @@ def assert_same_int8(got, wanted):
     assert levels.mean() < (0.25 if ON_GPU else 0.001)
 
 
-# Their rotation groups have 1, 4, 16, 64, 256 and 256 channels.
-@pytest.mark.parametrize("width", [106, 40, 144, 384, 3840, 10240])
-def test_store_and_restore_in_int8(width):
+# Their rotation groups have 1, 4, 16, 64 and then 256 channels.
+@pytest.mark.parametrize("width", [106, 40, 144, 384, 256, 3840, 10240])
+def test_store_and_restore_in_int8(width, tier):
     x = random(4, width) * torch.tensor([[0], [1e-6], [1], [1e6]], dtype=DTYPE)
     wanted, like = quantised(x, int8=True), x.to(DEVICE)
-    assert_same_int8(kernels.store(like, Rows.empty(like, width, False, int8=True)), wanted)
+    assert_same_int8(tier.store(like, Rows.empty(like, width, False, int8=True)), wanted)
     restored, plain = kernels.restore(*on_device(wanted), DTYPE).cpu(), ops.restore(*wanted, torch.float32)
     assert ((restored - plain).norm(dim=1) <= max(ROUNDING, 5e-4) * plain.norm(dim=1)).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("store", [ops.store.__wrapped__, kernels.store], ids=["plain", "kernel"])
-def test_int8_does_not_hide_an_overflow(store):
+def test_int8_does_not_hide_an_overflow(tier):
     x = random(3, 512).to(DEVICE)
     x[0, 300], x[1, 7] = torch.nan, torch.inf
-    scales = store(x, Rows.empty(x, 512, False, int8=True)).scales
-    assert scales.isfinite().flatten().tolist() == [False, False, True]
+    for store in (ops.store.__wrapped__, tier.store):
+        scales = store(x, Rows.empty(x, 512, False, int8=True)).scales
+        assert scales.isfinite().flatten().tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("width", [96, 3840])
-def test_add_norm_in_int8(width):
-    arguments = random(3, width), 5 * random(3, width), torch.randn(width), torch.randn(width)
-    got = kernels.add_norm(*(each.to(DEVICE, copy=True) for each in arguments), 1e-5, False, int8=True)
-    assert_same_int8(got, ops.add_norm(*arguments, 1e-5, False, int8=True))
+@pytest.mark.parametrize("width", [96, 256, 3840])
+@pytest.mark.parametrize(("added", "gated"), [(False, False), (True, False), (True, True)])
+def test_add_norm_in_int8(width, added, gated, tier):
+    branch, gate = 5 * random(3, width) if added else None, torch.randn(width) if gated else None
+    plain = random(3, width), branch, gate, torch.randn(width)
+    fused = [None if each is None else each.to(DEVICE, copy=True) for each in plain]
+    got = tier.add_norm(*fused, 1e-5, False, int8=True)
+    assert_same_int8(got, ops.add_norm(*plain, 1e-5, False, int8=True))
+    assert_close(fused[0].float(), plain[0].float(), ROUNDING)
 
 
 def on_gpu(*values):
@@ -229,7 +233,15 @@ def test_every_candidate_of_an_int8_product_gives_the_same_bits(name, count):
 
 
 @pytest.mark.parametrize("form", ["int8", on_gpu("fp8"), "plain"])
-@pytest.mark.parametrize(("count", "heads", "key_heads"), [(7, 2, 1), on_gpu(1000, 30, 30)])
+@pytest.mark.parametrize(
+    ("count", "heads", "key_heads"),
+    [
+        (7, 2, 1),
+        on_gpu(1000, 30, 30),
+        on_gpu(1120, 30, 30),  # its last two heads of values are a strip
+        on_gpu(1120, 28, 1),  # here the strip would hold a head of keys
+    ],
+)
 def test_multiply_heads(form, count, heads, key_heads, tier):
     given, exact = operands(form, count, (heads + 2 * key_heads) * 128, 256)
     norms, rotation = random(2, 128), torch.randn(count, 64, 2)

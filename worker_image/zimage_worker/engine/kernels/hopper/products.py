@@ -1,4 +1,8 @@
-"""A matrix product whose epilogue applies the rows' scales, and SwiGLU or the heads' norm and rotation."""
+"""A matrix product whose epilogue applies the rows' scales, and SwiGLU or the heads' norm and rotation.
+
+A tile takes 128 rows of the input, and 128 rows from each half of the weight. Smaller tiles would wait for
+the cache. With SwiGLU, the halves are the gates and their values.
+"""
 
 import math
 from typing import NamedTuple
@@ -16,16 +20,22 @@ from zimage_worker.engine.kernels.hopper import ring
 from zimage_worker.engine.kernels.tiles import MANY_TOKENS, Tiling, corner
 from zimage_worker.engine.rows import Rows
 
-ROWS, OUT_COLUMNS = gl.constexpr(128), gl.constexpr(128)  # of a tile of the result
-STEP_BYTES = 128
+ROWS, COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a tile
+GROUPS, HEIGHT, HALF = (
+    gl.constexpr(2),
+    gl.constexpr(64),
+    gl.constexpr(128),
+)  # a group's rows; half the columns
+SLOTS, STEP_BYTES = gl.constexpr(4), 128
+RESULTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 LOG2_E = gl.constexpr(math.log2(math.e))
 GROUP_REGISTERS, COPY_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 MEAN_REGISTERS = 168
-STRIP = Tiling(64, 32, 512, warps=4, stages=4)
+STRIP = Tiling(64, 64, 256, warps=4, stages=4)
 
 
 class Heads(NamedTuple):
-    """The arguments of `ops.norm_rotate`. A tile of the result is one head."""
+    """The arguments of `ops.norm_rotate`. Half a tile is one head."""
 
     weights: Tensor
     rotation: Tensor
@@ -38,11 +48,7 @@ def multiply(x: Tensor, scales: Tensor | None, weight: Rows, dtype: torch.dtype)
     if weight.scales is None or not _suits(weight):  # PyTorch's bfloat16 product is faster than ours
         return portable.multiply(x, scales, weight, dtype)
     out = x.new_empty(len(x), len(weight.values), dtype=dtype)
-    if cut := _strip_start(*out.shape):
-        _launch(Rows(x, scales), Rows(weight.values[:cut], weight.scales[:cut]), out[:, :cut])
-        portable.launch(Rows(x, scales), Rows(weight.values[cut:], weight.scales[cut:]), out[:, cut:], STRIP)
-    else:
-        _launch(Rows(x, scales), weight, out)
+    _launch_with_strip(Rows(x, scales), weight, out)
     return out
 
 
@@ -68,10 +74,10 @@ def multiply_heads(
     eps: float,
 ) -> Tensor:
     epilogue = Heads(norms, rotation, heads, key_heads, eps)
-    if scales is None or not _suits(weight) or norms.shape[1] != OUT_COLUMNS.value:
+    if scales is None or not _suits(weight) or norms.shape[1] != HALF.value:
         return portable.multiply_heads(x, scales, weight, dtype, *epilogue)
-    qkv = x.new_empty(len(x), heads + 2 * key_heads, OUT_COLUMNS.value, dtype=dtype)
-    _launch(Rows(x, scales), weight, qkv.flatten(1), heads=epilogue)
+    qkv = x.new_empty(len(x), heads + 2 * key_heads, HALF.value, dtype=dtype)
+    _launch_with_strip(Rows(x, scales), weight, qkv.flatten(1), epilogue)
     return qkv
 
 
@@ -83,33 +89,42 @@ def token_counts(dim: int) -> tuple[int, ...]:
 
 def _suits(weight: Rows) -> bool:
     width, depth = weight.values.shape
-    return bool(width % (2 * OUT_COLUMNS.value) == depth % STEP_BYTES == 0)
+    return bool(width % COLUMNS.value == depth % STEP_BYTES == 0)
 
 
 def _strip_start(count: int, width: int) -> int:
     """If the last column of tiles would need a round of its own, returns where it starts.
 
-    Small tiles spread that strip over the whole card. An image of 512x512 has such a strip.
+    Small tiles spread that strip over the whole card. An image of 512x512 has such a strip. For a strip
+    that would fill over a quarter of the card with whole tiles, they are slower than that round.
     """
-    down = triton.cdiv(count, ROWS.value)
-    rounds, left_over = divmod(down * (width // OUT_COLUMNS.value), ring.multiprocessors())
-    return int(width - OUT_COLUMNS.value) if rounds and 0 < left_over <= down else 0
+    down, programs = triton.cdiv(count, ROWS.value), ring.multiprocessors()
+    rounds, left_over = divmod(down * (width // COLUMNS.value), programs)
+    return int(width - COLUMNS.value) if rounds and 0 < left_over <= down <= programs // 4 else 0
+
+
+def _launch_with_strip(x: Rows, weight: Rows, out: Tensor, heads: Heads | None = None) -> None:
+    assert weight.scales is not None
+    cut, rotated = _strip_start(*out.shape), (heads.heads + heads.key_heads) * HALF.value if heads else 0
+    if cut > rotated:  # the strip's kernel cannot rotate heads
+        _launch(x, Rows(weight.values[:cut], weight.scales[:cut]), out[:, :cut], heads=heads)
+        portable.launch(x, Rows(weight.values[cut:], weight.scales[cut:]), out[:, cut:], STRIP)
+    else:
+        _launch(x, weight, out, heads=heads)
 
 
 def _launch(x: Rows, weight: Rows, out: Tensor, gated: bool = False, heads: Heads | None = None) -> None:
-    """Two groups share a gated tile, which has twice the sums. They take any other tiles in turn."""
-    (count, width), depth = out.shape, x.values.shape[1]
-    step, parts, slots = STEP_BYTES // x.values.element_size(), 2 if gated else 1, 4 if gated else 5
-    rows, columns = ROWS.value, OUT_COLUMNS.value
+    (count, depth), step = x.values.shape, STEP_BYTES // x.values.element_size()
     tiles = (
-        ring.tiles_of(x.values, rows, step),
-        ring.tiles_of(weight.values.view(parts, width, depth), parts, columns, step),
-        ring.tiles_of(out, rows // parts, columns),
+        ring.tiles_of(x.values, ROWS.value, step),
+        ring.tiles_of(weight.values.view(2, -1, depth), 2, HALF.value, step),
+        ring.tiles_of(out, HEIGHT.value, HALF.value),
     )
-    grid = (min(triton.cdiv(count, rows) * (width // columns), ring.multiprocessors()),)
+    across = len(weight.values) // COLUMNS.value
+    grid = (min(triton.cdiv(count, ROWS.value) * across, ring.multiprocessors()),)
     scales = () if x.scales is None else (x.scales, weight.scales)
-    shape = count, width // columns, depth // step
-    _multiply[grid](*tiles, scales, tuple(heads or ()), *shape, slots, maxnreg=MEAN_REGISTERS)
+    shape = count, across, depth // step
+    _multiply[grid](*tiles, scales, tuple(heads or ()), *shape, gated, maxnreg=MEAN_REGISTERS)
 
 
 @gluon.jit(do_not_specialize=["count", "across", "steps"])
@@ -122,18 +137,15 @@ def _multiply(
     count: gl.tensor,
     across: gl.tensor,
     steps: gl.tensor,
-    SLOTS: gl.constexpr,
+    GATED: gl.constexpr,
 ) -> None:
-    READERS: gl.constexpr = weight.block_shape[0]
-    barriers = ring.barriers(SLOTS, 1), ring.barriers(SLOTS, READERS)
+    barriers = ring.barriers(SLOTS, 1), ring.barriers(SLOTS, GROUPS)
     shared = ring.buffers(x, SLOTS), ring.buffers(weight, SLOTS), barriers
-    results, turns = ring.buffers(out, 2), ring.barriers(2, 1)
-    mbarrier.arrive(turns.index(0))
-    shape = count, across, steps
+    results, shape = ring.buffers(out, GROUPS), (count, across, steps)
     gl.warp_specialize(
         [
-            (_sum, (out, scales, heads, shared, results, turns, shape, 0)),
-            (_sum, (out, scales, heads, shared, results, turns, shape, 1)),
+            (_sum, (out, scales, heads, shared, results, shape, GATED, 0)),
+            (_sum, (out, scales, heads, shared, results, shape, GATED, 1)),
             (_copy, (x, weight, shared, shape)),
         ],
         [4, 1],
@@ -148,7 +160,7 @@ def _copy(x: tma.tensor_descriptor, weight: tma.tensor_descriptor, shared: gl.tu
     count, across, steps = shape
     down, number = gl.cdiv(count, ROWS), 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        top, left = corner(tile, down, across, ROWS, OUT_COLUMNS)
+        top, left = corner(tile, down, across, ROWS, HALF)
         for step in range(steps):
             start = step * x.block_shape[1]
             arrival = ring.claim(freed, filled, number, x.block_type.nbytes + weight.block_type.nbytes)
@@ -164,62 +176,51 @@ def _sum(
     heads: gl.tuple,
     shared: gl.tuple,
     results: gl.shared_memory_descriptor,
-    turns: gl.shared_memory_descriptor,
     shape: gl.tuple,
+    GATED: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     inputs, weights, barriers = shared
     filled, freed = barriers
     count, across, steps = shape
-    GATED: gl.constexpr = weights.shape[1] == 2
-    HEIGHT: gl.constexpr = out.block_shape[0]
-    COLUMNS: gl.constexpr = weights.shape[1] * OUT_COLUMNS
     INT8: gl.constexpr = inputs.dtype.is_int()  # Triton has no INT8 instruction that is 256 wide
-    INSTRUCTION: gl.constexpr = [16, 128 if INT8 else COLUMNS, 256 // inputs.dtype.primitive_bitwidth]
+    INSTRUCTION: gl.constexpr = [16, 128 if INT8 else 256, 256 // inputs.dtype.primitive_bitwidth]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], INSTRUCTION)
-    FIRST: gl.constexpr = 0 if GATED else GROUP
-    STRIDE: gl.constexpr = 1 if GATED else 2
-    down, programs = gl.cdiv(count, ROWS), gl.num_programs(0)
-    number, phase = FIRST * steps, 0
-    for tile in range(gl.program_id(0) + FIRST * programs, down * across, STRIDE * programs):
-        top, left = corner(tile, down, across, ROWS, OUT_COLUMNS)
-        if GATED:
-            top += GROUP * HEIGHT
-        else:  # a barrier tells only two phases apart, so a group must not wait for a slot too early
-            mbarrier.wait(turns.index(GROUP), phase)
-            phase ^= 1
+    down, number = gl.cdiv(count, ROWS), 0
+    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        top, left = corner(tile, down, across, ROWS, HALF)
+        top += GROUP * HEIGHT
         sums = gl.zeros((HEIGHT, COLUMNS), gl.int32 if INT8 else gl.float32, SUMS)
-        for step in range(steps):
+        for _ in range(steps):  # while this group waits for its product, the other one's runs
             ring.wait(filled, number)
-            x = ring.slot(inputs, number)
-            if GATED:
-                x = x.slice(GROUP * HEIGHT, HEIGHT)
+            x = ring.slot(inputs, number).slice(GROUP * HEIGHT, HEIGHT)
             weight = ring.slot(weights, number).reshape((COLUMNS, x.shape[1])).permute((1, 0))
-            sums = warpgroup_mma_wait(1, (warpgroup_mma(x, weight, sums, is_async=True),))
-            mbarrier.arrive(ring.slot(freed, number + freed.shape[0] - 1), pred=step > 0)
+            sums = warpgroup_mma_wait(0, (warpgroup_mma(x, weight, sums, is_async=True),))
+            mbarrier.arrive(ring.slot(freed, number))
             number += 1
-        if not GATED:
-            mbarrier.arrive(turns.index(1 - GROUP))
-        result = warpgroup_mma_wait(0, (sums,)).to(gl.float32)
-        mbarrier.arrive(ring.slot(freed, number - 1))
-        number += (STRIDE - 1) * steps
 
-        rows = gl.minimum(top + gl.arange(0, HEIGHT, gl.SliceLayout(1, SUMS)), count - 1)[:, None]
-        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
+        result = sums.to(gl.float32)
         if len(scales) > 0:
-            weight_rows = (columns // OUT_COLUMNS * across) * OUT_COLUMNS + left + columns % OUT_COLUMNS
+            rows = _rows(top, count, SUMS)
+            columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
+            weight_rows = (columns // HALF * across) * HALF + left + columns % HALF
             result *= gl.load(scales[0] + rows) * gl.load(scales[1] + weight_rows)
-        if len(heads) > 0:
-            result = _norm_rotate(result, rows, columns, left // OUT_COLUMNS, heads)
-        tma.store_wait(0)
-        ring.write(out, top, left, _swiglu(result) if GATED else result, results.index(GROUP))
+        # A thread holds the same place in both halves, so this moves no data.
+        halves = gl.split(result.reshape(HEIGHT, 2, HALF).permute(0, 2, 1))
+        if GATED:
+            halves = (_swiglu(halves[0], halves[1]),)
+        for index in gl.static_range(len(halves)):
+            half = gl.convert_layout(halves[index], RESULTS, assert_trivial=True)
+            start = left + index * across * HALF
+            if len(heads) > 0:
+                half = _norm_rotate(half, top, count, start // HALF, heads)
+            tma.store_wait(0)
+            ring.write(out, top, start, half, results.index(GROUP))
     tma.store_wait(0)
 
 
 @gluon.jit
-def _swiglu(result: gl.tensor) -> gl.tensor:
-    """A thread holds a gate and its value, so this moves no data."""
-    gate, value = gl.split(result.reshape(result.shape[0], 2, OUT_COLUMNS).permute(0, 2, 1))
+def _swiglu(gate: gl.tensor, value: gl.tensor) -> gl.tensor:
     return gate * value * _reciprocal(1 + gl.exp2(gate * -LOG2_E))
 
 
@@ -230,16 +231,23 @@ def _reciprocal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _rows(top: gl.tensor, count: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Rows past the end repeat the last one, and are never stored."""
+    return gl.minimum(top + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT)), count - 1)[:, None]
+
+
+@gluon.jit
 def _norm_rotate(
-    result: gl.tensor, rows: gl.tensor, columns: gl.tensor, head: gl.tensor, heads: gl.tuple
+    result: gl.tensor, top: gl.tensor, count: gl.tensor, head: gl.tensor, heads: gl.tuple
 ) -> gl.tensor:
     weights, rotation, query_heads, key_heads, eps = heads
     if head < query_heads + key_heads:
-        weight = gl.load(weights + gl.where(head < query_heads, 0, OUT_COLUMNS) + columns).to(gl.float32)
-        normed = result * gl.rsqrt(gl.sum(result * result, 1) / OUT_COLUMNS + eps)[:, None] * weight
-        even, odd = gl.split(normed.reshape(ROWS, OUT_COLUMNS // 2, 2))
-        angles = gl.load(rotation + rows * OUT_COLUMNS + columns)
-        cos, sin = gl.split(angles.reshape(ROWS, OUT_COLUMNS // 2, 2))
-        rotated = gl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(ROWS, OUT_COLUMNS)
-        result = gl.convert_layout(rotated, result.type.layout, assert_trivial=True)
+        rows, columns = _rows(top, count, RESULTS), gl.arange(0, HALF, gl.SliceLayout(0, RESULTS))[None, :]
+        weight = gl.load(weights + gl.where(head < query_heads, 0, HALF) + columns).to(gl.float32)
+        normed = result * gl.rsqrt(gl.sum(result * result, 1) / HALF + eps)[:, None] * weight
+        even, odd = gl.split(normed.reshape(HEIGHT, HALF // 2, 2))
+        angles = gl.load(rotation + rows * HALF + columns)
+        cos, sin = gl.split(angles.reshape(HEIGHT, HALF // 2, 2))
+        rotated = gl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(HEIGHT, HALF)
+        result = gl.convert_layout(rotated, RESULTS, assert_trivial=True)
     return result
