@@ -25,7 +25,8 @@ def measure(setting):
     del pipeline
     for precision in ("bf16", "int8") if setting.tiny else get_args(Precision):
         gc.collect()
-        settings = WorkerSettings(model=str(setting.model), device=setting.device, precision=precision)
+        options = {"device": setting.device, "precision": precision, "cache_dir": setting.folder / "cache"}
+        settings = WorkerSettings(model=str(setting.model), **options)
         results[precision] = our_results(load_engine(settings), prompt, latent)
     for name, (their_velocities, their_picture) in results.items():
         setting.record(f"{name} velocity error", fmean(map(error, their_velocities, velocities)))

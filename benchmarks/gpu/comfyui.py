@@ -41,6 +41,11 @@ def time_images(setting):
     import comfy.ops
     import comfy.sample
     import comfy.sd
+    import comfy_kitchen
+
+    backends = comfy_kitchen.list_backends().items()
+    in_use = [name for name, state in backends if state["available"] and not state["disabled"]]
+    setting.record("ComfyUI kernels", in_use)
 
     def tensors(part):
         found = checkpoints.single_file_tensors(setting.model, part, setting.device)

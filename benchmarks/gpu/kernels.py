@@ -35,9 +35,10 @@ WAYS = {"": partial(tier, portable, hopper), " without Hopper's kernels": partia
 
 
 def measure(setting):
-    for precision in () if setting.tiny else ("bf16", "int8", "fp8-fast"):
+    for precision in () if setting.tiny else ("bf16", "int8"):
         gc.collect()
-        engine = load_engine(WorkerSettings(model=str(setting.model), device="cuda", precision=precision))
+        options = {"device": "cuda", "precision": precision, "cache_dir": setting.folder / "cache"}
+        engine = load_engine(WorkerSettings(model=str(setting.model), **options))
         for _ in range(3):
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 engine.draw(
