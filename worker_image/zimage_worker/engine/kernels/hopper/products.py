@@ -21,11 +21,8 @@ from zimage_worker.engine.kernels.tiles import MANY_TOKENS, Tiling, corner
 from zimage_worker.engine.rows import Rows
 
 ROWS, COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a tile
-GROUPS, HEIGHT, HALF = (
-    gl.constexpr(2),
-    gl.constexpr(64),
-    gl.constexpr(128),
-)  # a group's rows; half the columns
+GROUPS, HEIGHT = gl.constexpr(2), gl.constexpr(64)  # each group of warps sums this many of its rows
+HALF = gl.constexpr(128)  # of its columns
 SLOTS, STEP_BYTES = gl.constexpr(4), 128
 RESULTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 LOG2_E = gl.constexpr(math.log2(math.e))
@@ -95,8 +92,8 @@ def _suits(weight: Rows) -> bool:
 def _strip_start(count: int, width: int) -> int:
     """If the last column of tiles would need a round of its own, returns where it starts.
 
-    Small tiles spread that strip over the whole card. An image of 512x512 has such a strip. For a strip
-    that would fill over a quarter of the card with whole tiles, they are slower than that round.
+    Small tiles spread that strip over the whole card. An image of 512x512 has such a strip. They only
+    pay if whole tiles would leave three quarters of the card idle.
     """
     down, programs = triton.cdiv(count, ROWS.value), ring.multiprocessors()
     rounds, left_over = divmod(down * (width // COLUMNS.value), programs)
