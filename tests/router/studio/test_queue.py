@@ -79,6 +79,18 @@ def test_generate_does_not_wait_and_a_long_picture_survives_a_reload(visit, serv
     wait_for(lambda: worker.report()["queue_depth"] == 0)
 
 
+def test_a_job_that_ends_in_the_second_of_its_start_does_not_show_a_time_of_zero(visit, servers):
+    def in_one_second(route):
+        job = route.fetch().json()
+        route.fulfill(json=job | {"created": job["finished"]})
+
+    page = visit(servers[0], "artist-key")
+    page.route(lambda url: url.split("/")[-2] == "jobs", in_one_second)
+    generate(page, prompt="long", width=320, height=256, steps=40)
+    expect(page.locator("#facts > *").last).to_have_text("1 s")
+    page.unroute_all(behavior="wait")
+
+
 def test_a_job_is_cancelled_without_waiting_for_the_next_poll(visit, servers):
     page = visit(servers[0], "artist-key", before=lambda page: page.clock.install())
     page.clock.pause_at(time.time() + 1000)

@@ -51,7 +51,7 @@ export function showSelected() {
 function showDetails({ picture, settings, size }) {
   showImage(picture.id, size, (isWanted) => forScreen(picture, isWanted));
   image.alt = byId("caption").textContent = settings.prompt ?? "";
-  const seconds = tag(t("seconds", { seconds: picture.seconds.toFixed(1) }));
+  const seconds = tag(t("seconds", { seconds: Math.round(picture.seconds * 10) / 10 }));
   byId("facts").replaceChildren(...facts(settings, size), seconds);
   // The page itself asks for the previews, so the user can do nothing about that warning.
   const warnings = picture.warnings.filter((text) => !text.startsWith("partial_images")).map(explainWarning);

@@ -52,11 +52,12 @@ async function* updates(id, signal) {
     if (job.status === "running" || job.status === "queued") continue;
     if (!job.result) throw new Failure(job.error ?? { code: "job_gone" });
     const { data, size, warnings } = job.result;
+    const seconds = Math.max(1, job.finished - job.created); // both are whole seconds
     for (const [index, image] of data.entries()) {
       // An image's URL may lead to a bucket, and the page may call no other host.
       const path = `v1/jobs/${id}/images/${index}`;
       const file = await patiently(async () => (await call(path, { signal })).blob(), signal);
-      yield { share: 1, image: { ...image, index, file, size, warnings, seconds: job.finished - job.created } };
+      yield { share: 1, image: { ...image, index, file, size, warnings, seconds } };
     }
     return;
   }
