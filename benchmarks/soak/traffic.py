@@ -8,6 +8,7 @@ import random
 import time
 import uuid
 from collections import Counter
+from datetime import UTC, datetime
 
 import openai
 from PIL import Image
@@ -47,6 +48,7 @@ KINDS = [*GENERATIONS, *EDITS, "stream", "abandoned", "job", "job", "upscaling j
 
 class Traffic:
     def __init__(self, url, files, webhook_url):
+        self.first_day = datetime.now(UTC).date()  # usage defaults to the current month, which can change
         self.clients = {
             name: openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=f"key-of-{name}", max_retries=0)
             for name in TENANTS
@@ -98,7 +100,7 @@ class Traffic:
     async def check_usage(self):
         """An abandoned stream may have had its image before it closed."""
         for tenant in TENANTS:
-            usage = await self._once_it_answers(self.clients[tenant].get, "/usage")
+            usage = await self._once_it_answers(self.clients[tenant].get, f"/usage?start={self.first_day}")
             counted, delivered = sum(day["images"] for day in usage["data"]), self.images[tenant]
             self.counts[f"images of {tenant}, delivered"], self.counts[f"images of {tenant}, counted"] = (
                 delivered,

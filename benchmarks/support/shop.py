@@ -4,6 +4,7 @@ import base64
 import json
 import urllib.error
 import urllib.request
+from datetime import UTC, datetime, timedelta
 
 import yaml
 
@@ -18,6 +19,11 @@ ENDED = ("succeeded", "failed", "cancelled")
 
 def secret_of(name):
     return "whsec_" + base64.b64encode(name.encode().ljust(32, b".")).decode()
+
+
+def since_yesterday():
+    """Usage defaults to the current month, which can change during a run."""
+    return f"start={datetime.now(UTC) - timedelta(days=1):%Y-%m-%d}"
 
 
 def fetch(url):
@@ -65,7 +71,7 @@ class Customer:
         return wait_for(has_ended)
 
     def images_used(self):
-        return sum(row["images"] for row in self.get("/v1/usage")["data"])
+        return sum(row["images"] for row in self.get(f"/v1/usage?{since_yesterday()}")["data"])
 
     def upload(self, name, file):
         return self.send("PUT", f"/v1/loras/{name}", file, content_type="application/octet-stream")
