@@ -8,12 +8,12 @@ import random
 import time
 import uuid
 from collections import Counter
-from datetime import UTC, datetime
 
 import openai
 from PIL import Image
 
 from benchmarks.soak.files import CHECKPOINTS, LORAS, OWN_LORA, TENANTS
+from benchmarks.support.shop import WHOLE_RUN
 
 MODEL = "z-image-turbo"
 SIZES = ["64x64", "96x64", "100x70", "128x128"]
@@ -48,7 +48,6 @@ KINDS = [*GENERATIONS, *EDITS, "stream", "abandoned", "job", "job", "upscaling j
 
 class Traffic:
     def __init__(self, url, files, webhook_url):
-        self.first_day = datetime.now(UTC).date()  # usage defaults to the current month, which can change
         self.clients = {
             name: openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=f"key-of-{name}", max_retries=0)
             for name in TENANTS
@@ -100,7 +99,7 @@ class Traffic:
     async def check_usage(self):
         """An abandoned stream may have had its image before it closed."""
         for tenant in TENANTS:
-            usage = await self._once_it_answers(self.clients[tenant].get, f"/usage?start={self.first_day}")
+            usage = await self._once_it_answers(self.clients[tenant].get, f"/usage?{WHOLE_RUN}")
             counted, delivered = sum(day["images"] for day in usage["data"]), self.images[tenant]
             self.counts[f"images of {tenant}, delivered"], self.counts[f"images of {tenant}, counted"] = (
                 delivered,

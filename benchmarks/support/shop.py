@@ -15,15 +15,12 @@ from zimage_router.database.engine import open_engine
 
 OPERATOR = "operator"
 ENDED = ("succeeded", "failed", "cancelled")
+# Usage defaults to the current month, which can change during a run.
+WHOLE_RUN = f"start={datetime.now(UTC) - timedelta(days=1):%Y-%m-%d}"
 
 
 def secret_of(name):
     return "whsec_" + base64.b64encode(name.encode().ljust(32, b".")).decode()
-
-
-def since_yesterday():
-    """Usage defaults to the current month, which can change during a run."""
-    return f"start={datetime.now(UTC) - timedelta(days=1):%Y-%m-%d}"
 
 
 def fetch(url):
@@ -71,7 +68,7 @@ class Customer:
         return wait_for(has_ended)
 
     def images_used(self):
-        return sum(row["images"] for row in self.get(f"/v1/usage?{since_yesterday()}")["data"])
+        return sum(row["images"] for row in self.get(f"/v1/usage?{WHOLE_RUN}")["data"])
 
     def upload(self, name, file):
         return self.send("PUT", f"/v1/loras/{name}", file, content_type="application/octet-stream")

@@ -13,7 +13,7 @@ import aiohttp
 from standardwebhooks import Webhook
 
 from benchmarks.support.receiver import Receiver
-from benchmarks.support.shop import secret_of, since_yesterday
+from benchmarks.support.shop import WHOLE_RUN, secret_of
 from benchmarks.tenants.rig import Balancer, query, service
 
 TENANTS = {name: {"webhookSecret": secret_of(name)} for name in ("acme", "globex")}
@@ -84,7 +84,7 @@ async def main(shop, receiver, total, announced):
         seconds = time.monotonic() - began
         await asyncio.sleep(KILL_SECONDS)  # until the last victim is back
         jobs = await listed(balancer)
-        usage = (await balancer.call("key-of-operator", f"/v1/usage?{since_yesterday()}"))[1]["data"]
+        usage = (await balancer.call("key-of-operator", f"/v1/usage?{WHOLE_RUN}"))[1]["data"]
     images, urls = Counter(), iter(job["result"]["data"][0]["url"] for job in jobs if job["result"])
     async with aiohttp.ClientSession() as session:
 
