@@ -8,7 +8,7 @@ import torch
 from diffusers import ZImagePipeline
 
 from zimage_worker.loading.load import load_engine
-from zimage_worker.settings import Precision, WorkerSettings
+from zimage_worker.settings import Precision
 
 SIGMAS = (1.0, 0.75, 0.3)
 
@@ -25,9 +25,7 @@ def measure(setting):
     del pipeline
     for precision in ("bf16", "int8") if setting.tiny else get_args(Precision):
         gc.collect()
-        options = {"device": setting.device, "precision": precision, "cache_dir": setting.folder / "cache"}
-        settings = WorkerSettings(model=str(setting.model), **options)
-        results[precision] = our_results(load_engine(settings), prompt, latent)
+        results[precision] = our_results(load_engine(setting.worker_settings(precision)), prompt, latent)
     for name, (their_velocities, their_picture) in results.items():
         setting.record(f"{name} velocity error", fmean(map(error, their_velocities, velocities)))
         setting.record(f"{name} vae error", error(their_picture, picture))

@@ -19,7 +19,6 @@ from zimage_worker.engine.rows import Rows
 from zimage_worker.engine.transformer.weights import product
 from zimage_worker.loading.load import load_engine
 from zimage_worker.serving.runner import Unobserved
-from zimage_worker.settings import WorkerSettings
 
 SHOWN = 16
 BLOCK_RUNS = 8 * 32  # in one image
@@ -37,8 +36,7 @@ WAYS = {"": partial(tier, portable, hopper), " without Hopper's kernels": partia
 def measure(setting):
     for precision in () if setting.tiny else ("bf16", "int8"):
         gc.collect()
-        options = {"device": "cuda", "precision": precision, "cache_dir": setting.folder / "cache"}
-        engine = load_engine(WorkerSettings(model=str(setting.model), **options))
+        engine = load_engine(setting.worker_settings(precision))
         for _ in range(3):
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 engine.draw(

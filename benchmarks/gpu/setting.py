@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from benchmarks.support import models
+from zimage_worker.settings import WorkerSettings
 
 PROMPT_TOKENS = 100
 LORAS = 7
@@ -38,6 +39,10 @@ class Setting:
     @cached_property
     def tokenizer(self):
         return models.demo_tokenizer()
+
+    def worker_settings(self, precision):
+        cache = self.folder / "cache"
+        return WorkerSettings(model=str(self.model), device=self.device, precision=precision, cache_dir=cache)
 
     def new_prompt(self, tokens=PROMPT_TOKENS):
         return models.prompt_of(tokens, self.tokenizer, f"{next(self._prompts):04}")
