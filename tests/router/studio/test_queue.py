@@ -5,6 +5,7 @@ import time
 import urllib.request
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from benchmarks.support.fleet import Fleet, fetch
@@ -18,9 +19,11 @@ from benchmarks.support.page import (
     fill,
     generate,
     open_view,
+    paint_mask,
     press,
     tiles,
 )
+from benchmarks.support.pictures import saved
 from benchmarks.support.processes import wait_for
 
 TENANTS = """
@@ -77,6 +80,29 @@ def test_generate_does_not_wait_and_a_long_picture_survives_a_reload(visit, serv
     wait_for(lambda: [job["result"] for job in jobs(router)] == [None, None])  # the server keeps no copy
     assert [job["status"] for job in jobs(router)] == ["succeeded", "cancelled"]
     wait_for(lambda: worker.report()["queue_depth"] == 0)
+
+
+@pytest.mark.parametrize("size", [(2400, 2000), (1600, 1200)])
+def test_a_masked_edit_is_as_long_as_the_part_that_is_drawn(visit, servers, size):
+    page = visit(servers[0], "artist-key")
+    before = jobs(servers[0])
+    drop(page, "photo.jpeg", saved(Image.new("RGB", size), "jpeg"))
+    paint_mask(page, (0.4, 0.5), (0.5, 0.5))
+    if size == (1600, 1200):  # the router would draw this one whole
+        fill(page, context=32)
+    assert generate(page, prompt="a star").size == size
+    assert len(jobs(servers[0])) == len(before)
+
+
+def test_a_border_counts_towards_a_long_request(visit, servers):
+    page = visit(servers[0], "artist-key")
+    generate(page, prompt="a star", width=240, height=240)
+    before = jobs(servers[0])
+    press(page, "Extend")
+    fill(page, left=200)
+    page.keyboard.press("Enter")
+    expect(tiles(page)).to_have_count(2)
+    assert len(jobs(servers[0])) == len(before) + 1
 
 
 def test_a_job_that_ends_in_the_second_of_its_start_does_not_show_a_time_of_zero(visit, servers):

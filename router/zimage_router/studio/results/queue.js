@@ -5,7 +5,8 @@ import { say } from "../common/language.js";
 import { warnWhile } from "../common/leaving.js";
 import { toast } from "../common/toasts.js";
 import { showProblem } from "../form/problem.js";
-import { filesOf } from "../painting/images.js";
+import { extended } from "../painting/borders.js";
+import { areaOf, filesOf, MOST_PIXELS } from "../painting/images.js";
 import { Failure, KEY_NEEDED } from "../server/api.js";
 import { follow, keptJobs, submit } from "../server/jobs.js";
 import { askForKey } from "../server/key.js";
@@ -95,13 +96,19 @@ function needsJob({ request, inputs }) {
   if (!server.account?.jobs) return false;
   const workers = server.workers.filter(isReady);
   if (!workers.length || !isStreamFree() || request.upscale) return true;
-  const { n = 1, size = "auto", num_inference_steps: steps = server.account.default_steps } = request;
-  const side = server.model.default_side;
-  const [width, height] = size === "auto" ? (inputs.source?.size ?? [side, side]) : size.split("x");
+  const { n = 1, num_inference_steps: steps = server.account.default_steps } = request;
   const passes = steps * (Math.max(request.guidance_scale ?? 0, request.true_cfg_scale ?? 0) > 1 ? 2 : 1);
-  const usualPictures = ((width * height) / side ** 2) * (passes / 8) * Math.ceil(n / workers.length);
+  const usualPictures = drawnArea(request, inputs.source) * (passes / 8) * Math.ceil(n / workers.length);
   const seconds = Math.max(LEAST_SECONDS, ...workers.map((worker) => (worker.mean_latency_ms ?? 0) / 1000));
   return usualPictures * seconds > LONG_SECONDS;
+}
+
+/** In pictures of the model's usual size. A part around a mask is drawn at that size, however large the photo is. */
+function drawnArea({ size = "auto", extend, mask_padding: padding }, source) {
+  if (size === "auto" && !source) return 1;
+  const area = areaOf(size === "auto" ? extended(source.size, extend) : size.split("x"));
+  const isPart = padding !== undefined || (area > MOST_PIXELS && (extend || source?.strokes.length));
+  return isPart ? 1 : area / server.model.default_side ** 2;
 }
 
 function pictureOf({ id, request: { n, ...request }, inputs }, image) {
