@@ -19,7 +19,7 @@ const MOST_CANVAS_PIXELS = 4096 ** 2; // on an iPhone
 export const pngOf = (canvas) => new Promise((resolve) => canvas.toBlob(resolve));
 export const pixelsOf = (canvas) => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
 export const areaOf = ([width, height]) => width * height;
-const sidesOf = (size) => size.split("x").map(Number);
+export const sidesOf = (size) => size.split("x").map(Number);
 export const originalOf = (drawing) => drawing.original ?? drawing;
 export const largestShowable = (drawing) => (drawing.original?.showable ? drawing.original : drawing).file;
 

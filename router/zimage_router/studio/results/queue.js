@@ -6,7 +6,7 @@ import { warnWhile } from "../common/leaving.js";
 import { toast } from "../common/toasts.js";
 import { showProblem } from "../form/problem.js";
 import { extended } from "../painting/borders.js";
-import { areaOf, filesOf, MOST_PIXELS } from "../painting/images.js";
+import { areaOf, filesOf, MOST_PIXELS, sidesOf } from "../painting/images.js";
 import { Failure, KEY_NEEDED } from "../server/api.js";
 import { follow, keptJobs, submit } from "../server/jobs.js";
 import { askForKey } from "../server/key.js";
@@ -106,7 +106,7 @@ function needsJob({ request, inputs }) {
 /** In pictures of the model's usual size. A part around a mask is drawn at that size, however large the photo is. */
 function drawnArea({ size = "auto", extend, mask_padding: padding }, source) {
   if (size === "auto" && !source) return 1;
-  const area = areaOf(size === "auto" ? extended(source.size, extend) : size.split("x"));
+  const area = areaOf(size === "auto" ? extended(source.size, extend) : sidesOf(size));
   const isPart = padding !== undefined || (area > MOST_PIXELS && (extend || source?.strokes.length));
   return isPart ? 1 : area / server.model.default_side ** 2;
 }

@@ -3,6 +3,7 @@
 import { byId, fileTag, setFile, tag } from "../common/dom.js";
 import { t } from "../common/language.js";
 import { splitPin } from "../form/pins.js";
+import { sidesOf } from "../painting/images.js";
 import { explainWarning, nameOf } from "../server/explain.js";
 import { forScreen } from "./copies.js";
 import { countUnstored, isStored, settingsOf } from "./pictures.js";
@@ -76,7 +77,7 @@ function facts(settings, size) {
 export function showActivity(message, share, preview) {
   isDrawing = true;
   stage.dataset.state = preview ? "preview" : "waiting";
-  if (preview) showImage(preview, preview.size.split("x"), async () => preview.file);
+  if (preview) showImage(preview, sidesOf(preview.size), async () => preview.file);
   byId("activity").replaceChildren(...message);
   if (share) byId("progress").value = share;
   else byId("progress").removeAttribute("value");
