@@ -21,6 +21,7 @@ from benchmarks.support.page import (
     turned_by_exif,
 )
 from benchmarks.support.pictures import noise, pixels, saved, settings_of, shape_and_background
+from benchmarks.support.processes import wait_for
 
 GREY = 90, 90, 90
 
@@ -113,6 +114,30 @@ def test_a_sketch_over_a_photo_begins_with_its_edges(page):
     assert not lines[28:36].any()
     assert (lines[50:110] == edges[50:110]).all()
     assert lines[115, 20:108].all()
+
+
+HOLD_NEXT_BITMAP = """() => {
+  const decode = createImageBitmap;
+  window.createImageBitmap = async (file) => {
+    window.createImageBitmap = decode;
+    const bitmap = await decode(file);
+    await new Promise((release) => Object.assign(window, { release }));
+    return bitmap;
+  };
+}"""
+
+
+def test_a_slow_preview_of_the_control_picture_does_not_replace_a_later_one(page):
+    drop(page, "photo.png", saved(noise(128, 128)), on="#control-field")
+    preview = page.locator("#control canvas")
+    expect(preview).to_have_attribute("width", "128")
+    page.evaluate(HOLD_NEXT_BITMAP)
+    field(page, "Width").fill("256")
+    wait_for(lambda: page.evaluate("Boolean(window.release)"))
+    field(page, "Width").fill("192")
+    expect(preview).to_have_attribute("width", "192")
+    page.evaluate("release(); new Promise(requestAnimationFrame)")
+    assert preview.get_attribute("width") == "192"
 
 
 def test_a_sketch_shows_the_picture_to_start_from_and_sends_only_its_lines(page):

@@ -13,6 +13,7 @@ import { currentBorders, currentSource } from "./source.js";
 
 const { control_preprocess: preprocess, control_scale: scale } = byId("form").elements;
 let control = null;
+let lastPreview = 0; // previews can end out of order: a larger one takes longer
 
 export const currentControl = () => control;
 export const chosenPreprocess = () => preprocess.value;
@@ -70,11 +71,11 @@ async function sketch() {
 }
 
 async function showPreview() {
-  const [drawing, isDepth] = [control, preprocess.value === "depth"];
+  const [drawing, isDepth, turn] = [control, preprocess.value === "depth", ++lastPreview];
   byId("edit-sketch").hidden = isDepth;
   if (!drawing) return;
   const canvas = await preview(drawing);
-  if (drawing !== control) return;
+  if (turn !== lastPreview) return;
   byId("control-preview").replaceChildren(canvas);
   byId("depth-note").hidden = !isDepth;
   byId("control-note").replaceChildren(crops(drawing) ? say("cropped") : "");
