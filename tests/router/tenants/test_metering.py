@@ -222,14 +222,15 @@ def test_what_was_delivered_is_billed_once_after_kill_9_even_in_an_outage(shop, 
     with outage(shop.url, request):
         assert [len(tenant.generate(n=2).images) for _ in range(3)] == [2] * 3
         shop.front.kill()
-        file = Unsent(TenantSettings(database_url=shop.url, data_dir=shop.folder / "zimage")).path
-        unsent = file.read_bytes()
+        unsent = Unsent(TenantSettings(database_url=shop.url, data_dir=shop.folder / "zimage"))
+        saved = unsent.path.read_bytes()
     assert len(rows(shop, tenant)) == 12
-    for _ in range(
-        2
-    ):  # the second time, the router had died after the commit, and before it emptied the file
-        file.write_bytes(unsent)
+    # The second time, the router had died after the commit, and before it emptied the file.
+    for _ in range(2):
+        shop.front.kill()
+        unsent.path.write_bytes(saved)
+        assert len(unsent.first(-1)) == 3
         restart(shop.front)
-        wait_for(lambda: not sql(f"sqlite:///{file}", "SELECT * FROM entries"))
+        wait_for(lambda: not unsent.first(-1))
         assert rows(shop, tenant)[12:] == [("succeeded", 2, 2 * IMAGE)] * 3
-    assert (tenant.images_used(), file.stat().st_mode & 0o077) == (18, 0)
+    assert (tenant.images_used(), unsent.path.stat().st_mode & 0o077) == (18, 0)
