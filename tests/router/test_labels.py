@@ -31,6 +31,8 @@ EDITED = "http://cv.iptc.org/newscodes/digitalsourcetype/compositeWithTrainedAlg
 PRODUCER, PROMPT = '星光 <&"> 工作室', "a private wish"
 CHINESE = '雨中的苍鹭，"水墨" <b>&\n第二行 🪶'
 SETTINGS = settings_of(ImageSpec(prompt=PROMPT, width=64, height=64, seed=1))
+# sd-parsers caches its last image by id(), for the whole process. A freed image would pass its id() on.
+PARSED_IMAGES = []
 
 
 def saved(output_format, mode="RGB", **options):
@@ -47,6 +49,11 @@ def marks_of(file):
     aigc = xmp.findtext(".//{http://www.tc260.org.cn/ns/AIGC/1.0/}AIGC", "null")
     record = info.get("zimage") or xmp.findtext(".//{urn:zimage:1}settings", "null")
     return source_type, json.loads(aigc), json.loads(record)
+
+
+def read_by_sd_parsers(file):
+    PARSED_IMAGES.append(image := Image.open(io.BytesIO(file)))
+    return ParserManager().parse(image)
 
 
 def holds(file, text):
@@ -203,7 +210,7 @@ def test_a_request_chooses_whether_its_file_holds_the_settings(shop, tmp_path, n
 
 @pytest.mark.parametrize("output_format", ["png", "jpeg", "webp"])
 def test_other_tools_read_the_settings_of_every_kind_of_image(shop, output_format):
-    operator, reader = Customer(shop.front, OPERATOR), ParserManager()
+    operator = Customer(shop.front, OPERATOR)
     prompt, mask = f"{PROMPT} {CHINESE}", Image.new("L", (301, 67))
     mask.paste(255, (100, 20, 140, 50))
     mask.save(mask_file := io.BytesIO(), "png")
@@ -220,15 +227,13 @@ def test_other_tools_read_the_settings_of_every_kind_of_image(shop, output_forma
         ("Hires upscale", "2"): {"size": "64x64", "upscale": 2},
         ("Masked area padding", "8"): {"image": image, "mask": mask, "mask_padding": 8},
     }
-    opened = []  # sd-parsers remembers its last image by id()
     for (label, value), fields in kinds.items():
         path, source_type = ("/v1/images/edits", EDITED) if "image" in fields else (GENERATIONS, GENERATED)
         fields = body | fields | {"output_format": output_format}
         [result] = operator.send("POST", path, fields, x_request_id="order-8").images
         file = base64.b64decode(result["b64_json"])
         assert check(file, output_format, source_type, "order-8-0") == result["settings"]
-        opened.append(Image.open(io.BytesIO(file)))
-        read = reader.parse(opened[-1])
+        read = read_by_sd_parsers(file)
         assert (read.full_prompt, read.full_negative_prompt, read.metadata[label]) == (prompt, "模糊", value)
         [sampler] = read.samplers
         assert (sampler.name, sampler.model.name) == ("DPM++ 2M", "z-image-turbo")
