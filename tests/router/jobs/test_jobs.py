@@ -16,7 +16,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from benchmarks.support.lora_files import write_lora
 from benchmarks.support.processes import wait_for
 from benchmarks.support.receiver import Receiver
-from benchmarks.support.rig import GENERATIONS, Call, client_of
+from benchmarks.support.rig import GENERATIONS, Call, client_of, wait_until_queued
 from benchmarks.support.shop import OPERATOR, Customer, Shop, fetch, secret_of
 from zimage_router.client import Client
 from zimage_router.jobs.webhooks import PER_RECEIVER
@@ -295,7 +295,7 @@ def test_usage_counts_each_delivered_image_once(shop):
 def test_images_per_minute_holds_across_routers_with_openais_headers(shop):
     first, second = customers(shop, "limited")
     assert first.generate(n=4).headers["x-ratelimit-remaining-images"] == "6"
-    second.submit(n=5)
+    job = second.submit(n=5)
     with pytest.raises(openai.RateLimitError, match="imagesPerMinute of 10") as refusal:
         client_of(first.router, "key-of-limited").images.generate(prompt="x", n=2)
     headers = refusal.value.response.headers
@@ -304,6 +304,7 @@ def test_images_per_minute_holds_across_routers_with_openais_headers(shop):
     assert re.fullmatch(r"1m0s|\d\ds", headers["x-ratelimit-reset-images"])
     assert 30 < int(headers["retry-after"]) <= 60
     assert [second.generate().status, first.generate().status] == [200, 429]
+    second.ended(job)
 
 
 def test_a_flood_of_both_routers_gets_its_limit_and_no_more(shop):
@@ -314,13 +315,15 @@ def test_a_flood_of_both_routers_gets_its_limit_and_no_more(shop):
     assert 195 <= admitted <= 200
 
 
-def test_the_daily_quota_refuses_requests_even_in_the_queue_and_holds_jobs(shop, acme):
+def test_the_daily_quota_refuses_requests_even_in_the_queue_and_holds_jobs(shop):
     first, second = customers(shop, "capped")
     using = first.start("POST", GENERATIONS, {"prompt": "hold capped", "size": "512x512"})
     wait_for(lambda: shop.drawn("hold capped"))
-    other = acme.start("POST", GENERATIONS, {"prompt": "hold acme", "size": "512x512"})
-    queued, job = second.start("POST", GENERATIONS, {"prompt": "x", "priority": "batch"}), second.submit()
-    wait_for(lambda: first.router.metric("zimage_router_waiting_images") >= 1)
+    # The second router learns of the usage up to a second late. Until then, acme is ahead in its queue.
+    other = customers(shop, "acme")[1].start("POST", GENERATIONS, {"prompt": "hold acme", "size": "512x512"})
+    queued = second.start("POST", GENERATIONS, {"prompt": "x", "priority": "batch"})
+    wait_until_queued(second.router, 2)
+    job = second.submit()
     shop.release("hold capped")
     assert using.reply().status == 200
     for reply in (queued.reply(), first.generate(), second.send("POST", "/v1/jobs", {"prompt": "x"})):
