@@ -151,7 +151,7 @@ async def test_calls_to_a_hung_folder_do_not_pile_up(folder, tmp_path, monkeypat
     node.restart()
     monkeypatch.setattr(library, "fetch", hang)
     with monkeypatch.context() as patch:
-        patch.setattr(library, "LOAD_SECONDS", 0.05)
+        patch.setattr(node.library, "_seconds_for", lambda size: 0.05)  # the disk keeps its usual time
         for batch in range(4):
             cold = (FinetuneVersion(name=f"{batch}-{n}", etag="1", size=99) for n in range(100))
             errors = await failures(map(node.get, cold))
