@@ -21,7 +21,10 @@ def test_from_zero_to_several_and_back(studio):
         studio.until(lambda: studio.status().get("desiredWorkers", studio.size) < studio.size, SLOW)
     gpus_are_given_back()
 
-    with steady_traffic(studio, clients=16, pause=0, size="128x128", steps=8) as traffic:
+    # Each client has one image open. Together they must be over `targetWorkSeconds` for each worker,
+    # also on a fast machine, where such an image takes about 0.9 s.
+    with steady_traffic(studio, clients=8 * studio.size, pause=0, size="128x128", steps=100) as traffic:
+        studio.until_status(desiredWorkers=studio.size)
         studio.until(lambda: len(set(traffic.workers)) == studio.size, SLOW)
         for pod in studio.pods("worker").values():
             preferences = pod["spec"]["affinity"]["nodeAffinity"][
