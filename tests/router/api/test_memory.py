@@ -43,7 +43,7 @@ def answered(connections):
 
 
 def slow_worker(rig):
-    """Half a second for a LARGE image. A faster one could draw ten before their reader counts as behind."""
+    """Half a second for a LARGE image. A faster one could draw it all before the reader counts as behind."""
     return Fleet.workers(rig, 1, STAND_IN_STEP_SECONDS=0.002)
 
 
@@ -70,7 +70,7 @@ def test_a_reader_that_is_behind_holds_up_nobody_and_still_gets_every_image(rig)
 
 
 def test_previews_are_skipped_for_a_reader_that_is_behind_and_it_is_told(rig):
-    router = rig.router(rig.workers(1))
+    router = rig.router(slow_worker(rig))
     fields = {**LARGE, "size": "1024x1024", "num_inference_steps": 61, "partial_images": 60}
     call = start(router, **fields, stream=True)
     wait_for(lambda: router.metric("zimage_router_images_total") == 1)
