@@ -1,10 +1,12 @@
 """A bucket, a folder or a disk that hangs, and errors that nobody expected."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,6 +89,7 @@ async def failures(calls):
 async def test_a_router_serves_listed_loras_while_s3_is_silent(bucket, relay, monkeypatch):
     catalogue = catalogue_of(bucket)
     await catalogue.refresh()
+    began = time.monotonic()
     with monkeypatch.context() as patch:
         patch.setattr(listing, "REQUEST_SECONDS", 0.2)
         relay.silent = True
@@ -94,7 +97,7 @@ async def test_a_router_serves_listed_loras_while_s3_is_silent(bucket, relay, mo
     assert without_waiting(catalogue.resolve("a")).size == len(A)
     with pytest.raises(Unavailable, match="did not answer"):
         catalogue.resolve("another").send(None)
-    assert len(relay.swallowed) <= listing.LOOK_UPS_A_SECOND + 1
+    assert len(relay.swallowed) <= (listing.LOOK_UPS_A_SECOND + 1) * math.ceil(time.monotonic() - began)
 
 
 async def test_a_router_that_starts_while_s3_is_silent_uses_stored_loras(bucket, relay, monkeypatch):
