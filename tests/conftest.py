@@ -40,17 +40,18 @@ def own_data_dir(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """A full garbage collection of all that earlier tests have imported would stall a test for a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Files with a long test go first, so that no core idles while they end."""
     long = {item.path for item in items if item.get_closest_marker("timeout")}
     items.sort(key=lambda item: item.path not in long)
-
-
-def pytest_collection_finish():
-    """A full garbage collection of all that the tests import would stall one of them for up to a second."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
