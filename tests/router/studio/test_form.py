@@ -91,6 +91,18 @@ def test_typed_values_are_kept_and_full_width_ones_are_read(page):
         expect(field(page, label).locator("option")).to_have_text(["Auto", *get_args(choices)])
 
 
+def test_a_size_is_typed_while_the_models_own_size_arrives(page):
+    answer_with(page, "workers", lambda listed: listed["data"].clear())
+    page.reload()
+    expect(page.locator("#health")).to_have_text("0 of 0 ready")
+    field(page, "Width").select_text()
+    page.unroute_all(behavior="wait")
+    refresh(page)
+    expect(field(page, "Height")).to_have_value("128")
+    page.keyboard.type("256")
+    assert generate(page, prompt="a star", steps=1).size == (256, 128)
+
+
 def test_the_menu_says_when_it_has_more_loras(page):
     def multiply(listed):
         listed["data"] = [listed["data"][-1] | {"name": f"n{i}", "status": "ready"} for i in range(130)]

@@ -146,6 +146,7 @@ def test_a_full_store_is_reported_and_loses_nothing(visit, stand_in):
     session.send("Storage.overrideQuotaForOrigin", {**origin, "quotaSize": 100_000})
     page.locator("#key").fill(stand_in.key)
     press(page, "Save")
+    expect(page.locator("#health")).to_have_attribute("data-tone", "good")
     assert generate(page, prompt="noise", width=256, height=256, steps=1).size == (256, 256)
     expect(page.locator("#warnings")).to_contain_text("storage is full")
     assert warns_before_leaving(page)

@@ -53,7 +53,10 @@ function dimensions(name) {
 }
 
 function showSize() {
+  const focused = [width, height].find((box) => box === document.activeElement);
+  const before = focused?.value;
   [width.value, height.value] = dimensions(choice);
+  if (focused?.value !== before) focused.select(); // or what the user types next is added to the new number
   showChoice();
 }
 
